@@ -1,0 +1,42 @@
+"""Byte sizes as people type and read them."""
+
+import re
+from decimal import Decimal
+
+from kvtier.errors import UserError
+
+_SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?P<unit>[A-Za-z]*)")
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_SMALLEST_BARE_NUMBER = 1_000_000
+_LARGEST = 2**62
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `50GB`, `50 gb`, `50G` or `0.5TiB`. GB is 10^9 and GiB is 2^30."""
+    shown = repr(text[:40])
+    if "," in text:
+        raise UserError(f"{shown} is ambiguous: write it without a comma, like 1.5GB or 1500GB")
+    match = _SIZE.fullmatch(text.strip())
+    if match is None or (match["unit"] and match["unit"].lower() not in _UNITS):
+        raise UserError(f"{shown} is not a size: write a number and a unit, like 50GB or 0.5TiB")
+    number, unit = Decimal(match["number"]), match["unit"]
+    if not unit and 0 < number < _SMALLEST_BARE_NUMBER:
+        raise UserError(f"{shown} is ambiguous: add a unit, like {number}GB")
+    if len(unit) > 1 and unit[0].isupper() and unit[-1] == "b":
+        raise UserError(f"{shown} is ambiguous: b may mean bits. Write {number}{unit[:-1]}B")
+    size = int(number * _UNITS.get(unit.lower(), 1))
+    if size > _LARGEST:
+        raise UserError(f"{shown} is too large for a size: check the unit")
+    return size
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.4g} TB"
