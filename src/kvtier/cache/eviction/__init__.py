@@ -4,5 +4,6 @@ from collections.abc import Callable
 
 from kvtier.cache.eviction.base import Policy
 from kvtier.cache.eviction.lru import Lru
+from kvtier.cache.eviction.reuse import Reuse
 
-POLICIES: dict[str, Callable[[], Policy]] = {"lru": Lru, "reuse": Lru}
+POLICIES: dict[str, Callable[[], Policy]] = {"reuse": Reuse, "lru": Lru}

@@ -1,0 +1,1 @@
+"""Replays request traces through the index and the policies that serve."""
