@@ -1,0 +1,1 @@
+"""Benchmarks that drive real engines from outside, as a user would."""

@@ -35,8 +35,6 @@ _ENGINE_ENV = {
     "VLLM_SERVER_DEV_MODE": "1",  # adds /reset_prefix_cache
     # Keeps a single worker in the scheduler's process, as on a GPU: one import of vLLM fewer.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # Block hashes must be the same in every engine for a cache to outlive one.
-    "PYTHONHASHSEED": "0",
 }
 
 
