@@ -46,10 +46,19 @@ class Sizing:
             return
         self._chunk_tokens += len(keys) * chunk_tokens
         visit = self._policy.visit(keys, chunk_bytes, now)
+        smaller_missed: Sequence[bytes] = ()
+        missed_tokens = 0.0
         for size, shadow in self._shadows.items():
-            keys = shadow.sample(keys, chunk_bytes)
-            missed_chunks = shadow.serve(keys, chunk_bytes, visit) / chunk_bytes
-            self._missed_tokens[size] += missed_chunks * chunk_tokens
+            if keys := shadow.sample(keys, chunk_bytes):
+                # Each size is measured by how it differs from the next smaller one on the same
+                # keys, so the misses that no size avoids come from the largest sample.
+                missed = shadow.serve(keys, chunk_bytes, visit)
+                change = len(missed) - len(shadow.sample(smaller_missed, chunk_bytes))
+                missed_tokens += (
+                    change * chunk_tokens * shadow.entry_bytes(chunk_bytes) / chunk_bytes
+                )
+                smaller_missed = missed
+            self._missed_tokens[size] += missed_tokens
 
     def estimates(self) -> dict[str, dict[str, float]]:
         if not self._prompt_tokens:

@@ -57,11 +57,12 @@ class Cache:
     def promote(self, now: float) -> None:
         """Read into RAM the chains that the policy expects."""
         for key in self.index.policy.expected(now):
-            chain, chunk = [], self.index.chunks.get(key)
+            chain: list[Chunk] = []
+            chunk = self.index.chunks.get(key)
             while chunk is not None:
-                chain.insert(0, self.index.claim(chunk.key, chunk.size, None, chunk.visit))
+                chain.append(self.index.claim(chunk.key, chunk.size, None, chunk.visit))
                 chunk = chunk.parent
-            on_disk = list(filter(self.index.disk.holds, chain))
+            on_disk = list(filter(self.index.disk.holds, reversed(chain)))
             self.promoted_tokens += self._store(self.index.ram, on_disk, now)
             self.index.release(chain)
 

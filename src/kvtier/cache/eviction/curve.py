@@ -16,6 +16,7 @@ _STAGE_EDGES = STAGE_ENDS[:-1]  # the last stage also takes every greater age
 _COLD_HAZARD = 0.01
 _MEMORY = 1000  # visits that a stage remembers; older evidence fades
 _POOLED_WEIGHT = 30  # a kind of visit needs this many of its own to outweigh all traffic
+_RHYTHM_EVIDENCE = 8  # returns at about one age before more are expected
 _NEARBY = 6  # stages on each side over which a kind is compared with all traffic
 
 
@@ -58,7 +59,11 @@ class Curve:
 
     def is_due(self, stage: int) -> bool:
         """Whether reuse is both likely now and far likelier than it was: a rhythm, not chance."""
-        return self.chance(stage, 2) > 0.5 and self.density[stage] > 2 * self.density[0]
+        return (
+            sum(self.reused[stage : stage + 2]) >= _RHYTHM_EVIDENCE
+            and self.density[stage] > 2 * self.density[0]
+            and self.chance(stage, 2) > 0.5
+        )
 
     def _scaled(self, pooled: Sequence[float]) -> list[float]:
         """The hazards of all traffic, times how much more this kind is reused at like ages."""

@@ -92,7 +92,7 @@ class History:
         curve.reached[stage] += share
         self.pooled.reached[stage] += share
         self._stages[stage + 1].append(record)
-        if curve.density[stage + 1] > curve.density[0] and not record.named:
+        if curve.density[stage + 1] > curve.density[0] and share > 0.5 and not record.named:
             record.named = curve.is_due(stage + 1)
             if record.named:
                 self._due.append(record)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvtier.cache.chunk import Visit
 from kvtier.cache.eviction.base import Policy, Ranking
-from kvtier.cache.eviction.curve import Curve, stage_of
+from kvtier.cache.eviction.curve import stage_of
 from kvtier.cache.eviction.history import History, KnownVisit
 from kvtier.cache.eviction.lru import LruRanking
 from kvtier.cache.eviction.sampled import SampledRanking, Score
@@ -34,10 +34,10 @@ class _GuardedRanking(SampledRanking):
     def duel(self, sample: Sequence[bytes], chunk_bytes: int, visit: Visit) -> Sequence[bytes]:
         """Serve a request in both shadows. Gives the keys that they sampled."""
         if sample := self._lru_shadow.sample(sample, chunk_bytes):
-            capacities = len(sample) * max(chunk_bytes / self.capacity, 1 / _SHADOW_SLOTS)
-            self._lead *= 0.5 ** (capacities / _DUEL_HALF_LIFE)
-            self._lead += self._lru_shadow.serve(sample, chunk_bytes, visit)
-            self._lead -= self._learned_shadow.serve(sample, chunk_bytes, visit)
+            size = self._lru_shadow.entry_bytes(chunk_bytes)
+            self._lead *= 0.5 ** (len(sample) * size / self.capacity / _DUEL_HALF_LIFE)
+            self._lead += size * len(self._lru_shadow.serve(sample, chunk_bytes, visit))
+            self._lead -= size * len(self._learned_shadow.serve(sample, chunk_bytes, visit))
             self.score = _recency if self.follows_lru else self._learned
         return sample
 
@@ -64,7 +64,8 @@ class Reuse(Policy):
         return visit
 
     def worth(self, visit: Visit, now: float) -> float:
-        return self._curve(visit).chance(stage_of(now - visit.time))
+        curve = visit.curve if isinstance(visit, KnownVisit) else self._history.pooled
+        return curve.chance(stage_of(now - visit.time))
 
     def expected(self, now: float) -> Sequence[bytes]:
         self._history.age(now)
@@ -74,11 +75,9 @@ class Reuse(Policy):
         bar = 2 * self._tiers[0].victim_score
         return [key for key, visit in due if self._density(visit, now) > bar]
 
-    def _curve(self, visit: Visit) -> Curve:
-        return visit.curve if isinstance(visit, KnownVisit) else self._history.pooled
-
     def _density(self, visit: Visit, now: float) -> float:
-        return self._curve(visit).density[stage_of(now - visit.time)]
+        curve = visit.curve if isinstance(visit, KnownVisit) else self._history.pooled
+        return curve.density[stage_of(now - visit.time)]
 
 
 def _recency(visit: Visit, now: float) -> float:

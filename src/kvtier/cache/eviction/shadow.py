@@ -19,6 +19,10 @@ class Shadow:
         self._chunks: dict[bytes, Chunk] = {}
         self._used = 0
 
+    def entry_bytes(self, chunk_bytes: int) -> int:
+        """The bytes of a full-size tier that one sampled key stands for."""
+        return max(chunk_bytes, self._slot_bytes)
+
     def sample(self, keys: Sequence[bytes], chunk_bytes: int) -> Sequence[bytes]:
         """The keys to `serve`. A larger shadow's sample is a part of a smaller one's."""
         if chunk_bytes >= self._slot_bytes:
@@ -26,9 +30,9 @@ class Shadow:
         bound = ((chunk_bytes << 64) // self._slot_bytes).to_bytes(8, "big")
         return [key for key in keys if key < bound]
 
-    def serve(self, sample: Sequence[bytes], chunk_bytes: int, visit: Visit) -> int:
-        """Cache a request's sampled keys. Gives the bytes that a full-size tier would miss."""
-        size = max(chunk_bytes, self._slot_bytes)
+    def serve(self, sample: Sequence[bytes], chunk_bytes: int, visit: Visit) -> Sequence[bytes]:
+        """Cache a request's sampled keys. Gives those that it missed."""
+        size = self.entry_bytes(chunk_bytes)
         tail, hits = None, 0
         for chunk in map(self._chunks.get, sample):
             if chunk is None or chunk.parent is not tail:
@@ -38,7 +42,7 @@ class Shadow:
         if missing := sample[hits : self._capacity // size]:
             self._make_room(len(missing) * size, visit)
             self._extend(tail, missing, size, visit)
-        return (len(sample) - hits) * size
+        return sample[hits:]
 
     def _make_room(self, size: int, visit: Visit) -> None:
         while self._used + size > self._capacity:

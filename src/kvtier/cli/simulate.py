@@ -1,0 +1,95 @@
+"""kvtier simulate"""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from kvtier.errors import UserError
+from kvtier.sizes import parse_size
+
+_LIST_FLAGS = ("--capacity-tokens", "--ram")
+_QUANTITY = re.compile(r"[0-9.,_]*[0-9] ?[A-Za-z]{0,3}")
+
+
+class _ListFlagsCommand(TyperCommand):
+    """Reads `--ram A B` as `--ram A --ram B`, which is the only form that typer knows."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled_out: list[str] = []
+        flag = None
+        for arg in args:
+            if flag and spelled_out[-1] == flag:
+                pass  # the flag's first value
+            elif flag and _QUANTITY.fullmatch(arg) and not Path(arg).is_file():
+                spelled_out.append(flag)
+            else:
+                flag = name if (name := arg.partition("=")[0]) in _LIST_FLAGS else None
+            spelled_out.append(arg)
+        return super().parse_args(ctx, spelled_out)
+
+
+COMMAND_OPTIONS: dict[str, Any] = {"cls": _ListFlagsCommand}
+
+
+def simulate(
+    trace: Annotated[
+        Path, typer.Argument(help="A Mooncake-format trace, as `kvtier serve --record` writes.")
+    ],
+    capacity_tokens: Annotated[
+        list[int] | None, typer.Option(metavar="N...", help="Cache sizes to try, in tokens.")
+    ] = None,
+    ram: Annotated[
+        list[str] | None, typer.Option(metavar="SIZE...", help="RAM sizes to try, like 50GB.")
+    ] = None,
+    disk_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="A disk behind RAM, like 500GB.")
+    ] = None,
+    model_config: Annotated[
+        Path | None, typer.Option(help="The model's config.json, which turns sizes into tokens.")
+    ] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run only this: reuse, lru or belady.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also plot to a .png, .svg or .pdf file.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Replay a trace, and show the hit rate of each eviction policy at each size."""
+    import msgspec
+    from rich.console import Console
+
+    from kvtier.simulate import report
+    from kvtier.simulate.compare import POLICY_NAMES, compare
+    from kvtier.simulate.model import kv_bytes_per_token
+    from kvtier.simulate.trace import read_trace
+
+    if policy is not None and policy not in POLICY_NAMES:
+        raise UserError(f"there is no policy {policy!r}: choose from {', '.join(POLICY_NAMES)}")
+    token_bytes = kv_bytes_per_token(model_config) if model_config else None
+    capacities = [*(capacity_tokens or ()), *(_tokens(size, token_bytes) for size in ram or ())]
+    if not capacities:
+        raise UserError("no size to try: give --capacity-tokens, or --ram with --model-config")
+    if min(capacities) < 0:
+        raise UserError(f"a capacity cannot be {min(capacities)} tokens: give 0 or more")
+    disk = _tokens(disk_size, token_bytes) if disk_size else 0
+    if plot:
+        report.check_can_plot(plot)
+
+    policies = [policy] if policy else POLICY_NAMES
+    results = compare(read_trace(trace), policies, list(dict.fromkeys(capacities)), disk)
+    if as_json:
+        print(msgspec.json.encode({"results": results}).decode())
+    else:
+        Console().print(report.table(results, token_bytes))
+    if plot:
+        report.plot(results, plot)
+
+
+def _tokens(size: str, token_bytes: int | None) -> int:
+    if token_bytes is None:
+        raise UserError(f"the tokens in {size} depend on the model: add --model-config config.json")
+    return parse_size(size) // token_bytes
