@@ -12,6 +12,11 @@ from kvtier.sizes import format_size
 
 BLOCK_TOKENS = 128
 LAYER_BYTES = 512  # a token's K and V for one head of 128 in bfloat16
+_ENV = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
+    "OMP_WAIT_POLICY": "PASSIVE",  # or idle OpenMP threads spin through every sleep
+}
 
 
 class PacedEngine(Engine):
@@ -50,7 +55,7 @@ class PacedEngine(Engine):
             "--kv-cache-memory-bytes": device_bytes,
         }
         args = [str(part) for flag in flags.items() for part in flag]
-        env = {"HF_HUB_OFFLINE": "1", "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1", **(env or {})}
+        env = _ENV | dict(env or {})
         super().__init__(folder, *args, *vllm_args, connector=connector, env=env, log=log)
         self.model = "paced"
 

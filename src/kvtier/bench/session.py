@@ -1,0 +1,240 @@
+"""One benchmark command: run each system in turn, show progress and keep the results saved."""
+
+import asyncio
+import os
+import platform
+import shutil
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from importlib.metadata import distributions
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import aiohttp
+from rich.console import Console
+from rich.text import Text
+
+from kvtier import __version__
+from kvtier.bench import lmcache, report, systems
+from kvtier.bench.client import Client
+from kvtier.bench.options import PacedSetup, Setup, Target
+from kvtier.bench.processes import together
+from kvtier.bench.results import FAILED, Figure, Results, Run, conclusions, save
+from kvtier.bench.systems import STALL, EngineFactory, System
+from kvtier.bench.text import fresh_text
+from kvtier.errors import UserError
+from kvtier.sizes import format_size
+
+Measure = Callable[[System, Client], AsyncIterator[Run]]
+ALL_SYSTEMS = ("floor", "no-cache", "kvtier", *lmcache.MODES)
+_NOT_SETTINGS = ("systems", "output", "disk_dir", "lmcache_path")
+_PACKAGES = ("vllm", "torch", "nixl", "vllm-router")
+
+
+class Session:
+    def __init__(
+        self, benchmark: str, workload: Any, setup: Setup, target: Target | None = None
+    ) -> None:
+        self.setup, self.target = setup, target or Target()
+        _check_target(self.target, setup)
+        own = {name: value for name, value in asdict(setup).items() if name not in _NOT_SETTINGS}
+        self.results = Results(
+            benchmark,
+            paced=isinstance(setup, PacedSetup) and not self.target.base_url,
+            settings=asdict(workload)
+            | ({"model": self.target.model} if self.target.model else own),
+            machine=_machine(),
+            versions=_versions(setup),
+            started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        )
+        self.output = setup.output or Path("bench-results", time.strftime(f"{benchmark}-%F-%H%M%S"))
+        self._console = Console(markup=False, highlight=False, soft_wrap=True)
+        self._status = self._console.status("")
+        self._last_line = 0.0
+
+    def __enter__(self) -> Self:
+        try:
+            self.output.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot write results: {error}. Choose another --output") from None
+        self._exit = ExitStack()
+        # Ending by exception lets every `with` block stop its processes.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            previous = signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+            self._exit.callback(signal.signal, number, previous)
+        # A socket's path must be short, which one under TMPDIR may not be.
+        self.scratch = Path(self._exit.enter_context(TemporaryDirectory(None, "kvtier-", "/tmp")))
+        self._exit.enter_context(self._status)
+        return self
+
+    def __exit__(self, raised: object, *_: object) -> None:
+        self._exit.close()
+        if self.results.runs:
+            self._console.print("", self.results.title, *conclusions(self.results), sep="\n")
+            self._console.print(f"Results are in {self.output}: open report.html")
+        failed = [r.error for run in self.results.runs for r in run.requests if r.error]
+        problems = [f"{len(failed)} requests failed, the first with {failed[0]}"] if failed else []
+        if not raised and (problems := problems + self.results.errors):
+            raise UserError("\n".join(problems))
+
+    def progress(self, text: str) -> None:
+        """A live line on a terminal, and a line every ten seconds in a log."""
+        self._status.update(Text(text))
+        if not self._console.is_terminal and time.monotonic() > self._last_line + 10:
+            self._last_line = time.monotonic()
+            self._console.print(text)
+
+    def add(self, run: Run) -> None:
+        self.results.runs.append(run)
+        self._console.print(f"{run.system}, {run.case}" + " (paced)" * self.results.paced)
+        for figure in run.figures:
+            self._console.print(f"  {figure.name}: {figure.show()}  {figure.show_limit()}".rstrip())
+        if run.sources:
+            counts = ", ".join(f"{source} {count:,.0f}" for source, count in run.sources.items())
+            self._console.print(f"  tokens by source: {counts}")
+        self._save()
+
+    def disk_folder(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix="kvtier-bench-", dir=self.setup.disk_dir.resolve())
+
+    def choose(self, offered: Sequence[str]) -> list[str]:
+        """The systems that --systems names, in the order offered; by default, all installed."""
+        missing = {} if find_spec("nixl") else {"nixl": "install nixl"}
+        if "lmcache" not in self.results.versions:
+            missing |= dict.fromkeys(lmcache.MODES, "give LMCache's folder as --lmcache-path")
+        if self.setup.systems is None and not self.setup.lmcache_path:
+            return [name for name in offered if name not in missing]
+        chosen: set[str] = set()
+        for word in offered if self.setup.systems is None else self.setup.systems.split(","):
+            names = [n for n in offered if n == word or (word == "lmcache" and n in lmcache.MODES)]
+            if not names:
+                raise UserError(f"no system {word!r} here: choose from {', '.join(offered)}")
+            if names[0] in missing:
+                raise UserError(f"{word} is not installed: {missing[names[0]]}")
+            chosen.update(names)
+        return [name for name in offered if name in chosen]
+
+    def run(
+        self,
+        offered: Sequence[str],
+        make_engine: EngineFactory,
+        measure: Measure,
+        disaggregated: bool = False,
+    ) -> None:
+        if self.target.base_url and self.target.model:
+            server = System("server", self.target.base_url, self.target.model)
+            asyncio.run(self._measure(server, measure))
+            return
+        names = self.choose(offered)
+        free = shutil.disk_usage(self.setup.disk_dir).free
+        if {"kvtier", *lmcache.MODES} & set(names) and free < self.setup.disk_size:
+            raise UserError(
+                f"{self.setup.disk_dir} has only {format_size(free)} free: "
+                "lower --disk-size or choose another --disk-dir"
+            )
+        with ExitStack() as folders:
+            disks = {name: Path(folders.enter_context(self.disk_folder())) for name in names}
+            # Built first, so that a bad setting shows before any system has taken its minutes.
+            built = [
+                systems.build(
+                    name,
+                    self.setup,
+                    make_engine,
+                    disaggregated=disaggregated,
+                    socket=self.scratch / "kvtier.sock",
+                    disk=disks[name],
+                    logs=self.output / "logs",
+                )
+                for name in names
+            ]
+            for system in built:
+                self._run_system(system, measure)
+                shutil.rmtree(disks[system.name])
+
+    def _run_system(self, system: System, measure: Measure) -> None:
+        self._console.print(f"Starting {system.name}")
+        self.progress(f"{system.name}: waiting for its processes")
+        try:
+            with together(*system.processes):
+                system.wait_until_connected()
+                asyncio.run(self._measure(system, measure))
+                for process in system.processes:
+                    process.check_alive()
+        except (UserError, OSError) as error:
+            # The other systems' figures are still worth having.
+            self.results.errors.append(f"{system.name} did not finish: {error}")
+            self._console.print(self.results.errors[-1])
+            self._save()
+
+    async def _measure(self, system: System, measure: Measure) -> None:
+        key = self.target.base_url and self.target.api_key
+        async with aiohttp.ClientSession(
+            # A connection each: no request queues here, or meets one that the server is closing.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=self.setup.timeout),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+        ) as http:
+            client = Client(
+                http, system.url, system.model, lambda text: self.progress(f"{system.name}, {text}")
+            )
+            client.begin("warm-up")
+            first, _ = await client.ask(fresh_text(16))
+            if first.error:
+                raise UserError(f"{system.name} failed its first request: {first.error}")
+            async for run in measure(system, client):
+                self.add(run)
+
+    def _save(self) -> None:
+        save(self.results, self.output)
+        report.write(self.results, self.output)
+
+
+def finish(
+    system: System, client: Client, figures: list[Figure], counted: Counter[str], seconds: float = 0
+) -> Run:
+    """The client's run. `counted` is the growth of the system's counters over `seconds`."""
+    if seconds and isinstance(system, systems.KVTier):
+        stalled = 100 * counted[STALL] / 1000 / seconds
+        figures = [*figures, Figure("engine idle for KV", stalled, "%", "lower", noise=1)]
+    failed = Figure(FAILED, sum(bool(request.error) for request in client.requests), "", "lower")
+    sources = {source: float(count) for source, count in counted.items() if source != STALL}
+    if not system.engines:
+        told = [r for r in client.requests if r.measured and r.cached_tokens is not None]
+        cached = sum(request.cached_tokens or 0 for request in told)
+        if told:
+            sources = {"cached": cached, "computed": sum(r.prompt_tokens for r in told) - cached}
+    return Run(system.name, client.case, [*figures, failed], client.requests, sources)
+
+
+def _check_target(target: Target, setup: Setup) -> None:
+    if bool(target.base_url) != bool(target.model):
+        raise UserError("--base-url and --model go together: give both or neither")
+    if target.base_url and not target.base_url.startswith(("http://", "https://")):
+        raise UserError("--base-url must start with http:// or https://")
+    if target.base_url and setup.systems:
+        raise UserError("--base-url measures one running server: leave out --systems")
+
+
+def _versions(setup: Setup) -> dict[str, str]:
+    versions = {"kvtier": __version__, "python": platform.python_version()}
+    versions |= {name: found.version for name in _PACKAGES for found in distributions(name=name)}
+    peer = lmcache.version(setup.lmcache_path)
+    return versions | ({"lmcache": peer} if peer else {})
+
+
+def _machine() -> dict[str, str]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return {
+        "cpu": next(models, platform.machine()),
+        "cores": str(len(os.sched_getaffinity(0))),
+        "memory": f"{memory / 2**30:.0f} GiB",
+    }

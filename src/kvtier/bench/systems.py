@@ -1,0 +1,210 @@
+"""The systems under test, behind the few operations that workloads need."""
+
+import shlex
+import time
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from kvtier.bench.lmcache import LMCacheServer
+from kvtier.bench.options import PacedSetup, Setup
+from kvtier.bench.paced import BLOCK_TOKENS, LAYER_BYTES, PacedEngine
+from kvtier.bench.processes import CacheServer, Engine, Process, Router, free_port, wait_until
+from kvtier.errors import UserError
+
+STALL = "stall milliseconds"
+_STORE_LAG = 0.5  # stores and counters follow a reply by a moment
+_VLLM_SOURCES = {
+    "local_cache_hit": "device",
+    "external_kv_transfer": "external",
+    "local_compute": "computed",
+}
+
+
+class EngineFactory(Protocol):
+    def __call__(
+        self, name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
+    ) -> Engine: ...
+
+
+def paced_engines(setup: PacedSetup, folder: Path, longest: int, total: int) -> EngineFactory:
+    """Engines for requests of up to `longest` tokens. The floor's holds `total` tokens."""
+
+    def make(
+        name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
+    ) -> Engine:
+        bytes_per_token, device = setup.bytes_per_token, setup.device
+        if name == "floor":
+            # Nothing copies the floor's KV, so its size costs no time: one layer lets any fit.
+            bytes_per_token = LAYER_BYTES
+            device = (total + total // 10 + 4 * BLOCK_TOKENS) * LAYER_BYTES
+        return PacedEngine(
+            folder / f"model-{bytes_per_token}",
+            device_bytes=device,
+            max_tokens=longest,
+            prefill_speed=setup.prefill_speed,
+            bytes_per_token=bytes_per_token,
+            connector=connector,
+            env=env,
+            log=log,
+        )
+
+    return make
+
+
+class System:
+    """A server that someone else runs, and the base of those that the benchmark starts."""
+
+    def __init__(self, name: str, url: str, model: str) -> None:
+        self.name, self.url, self.model = name, url, model
+        self.engines: list[Engine] = []
+        self.processes: list[Process] = []
+
+    def wait_until_connected(self) -> None:
+        """Wait for what a process's health check does not cover."""
+
+    def settle(self) -> None:
+        """Wait until the stores of answered requests have finished."""
+
+    def drop_device(self) -> None:
+        """Leave KV only where an overfull device would: the floor's never is."""
+        if self.name != "floor":
+            for engine in self.engines:
+                engine.reset_device_cache()
+
+    def drop_to_disk(self) -> None:
+        self.settle()
+        self.drop_device()
+
+    def forget(self) -> None:
+        """Empty what can be emptied between cases."""
+        self.drop_to_disk()
+
+    def counters(self) -> Counter[str]:
+        """Prompt tokens by source so far, and STALL where it is known."""
+        if len(self.engines) != 1:
+            return Counter()
+        totals = self.engines[0].metrics().by("vllm:prompt_tokens_by_source_total", "source")
+        return Counter({_VLLM_SOURCES.get(name, name): int(n) for name, n in totals.items()})
+
+
+class Plain(System):
+    """An engine without a connector."""
+
+    def __init__(self, name: str, engine: Engine) -> None:
+        super().__init__(name, engine.url, engine.model)
+        self.engines, self.processes = [engine], [engine]
+
+
+class Disaggregated(System):
+    """A prefiller and a decoder behind vllm-router."""
+
+    def __init__(self, name: str, prefiller: Engine, decoder: Engine, log: Path) -> None:
+        router = Router([prefiller.url], [decoder.url], log)
+        super().__init__(name, router.url, decoder.model)
+        self.engines, self.processes = [prefiller, decoder], [prefiller, decoder, router]
+
+
+class KVTier(System):
+    def __init__(self, front: System, server: CacheServer) -> None:
+        super().__init__(front.name, front.url, front.model)
+        self.server, self.engines = server, front.engines
+        self.processes = [server, *front.processes]
+
+    def wait_until_connected(self) -> None:
+        self.server.wait_for_engines(len(self.engines))
+
+    def settle(self) -> None:
+        time.sleep(_STORE_LAG)
+        wait_until(
+            lambda: not self.server.status()["tiers"]["disk"]["pending_writes"], "disk writes"
+        )
+
+    def drop_to_disk(self) -> None:
+        self.drop_device()
+        self.settle()
+        self.server.clear("ram")
+
+    def forget(self) -> None:
+        self.drop_to_disk()
+        self.server.clear("disk")
+
+    def counters(self) -> Counter[str]:
+        time.sleep(_STORE_LAG)
+        metrics = self.server.metrics()
+        totals = metrics.by("kvtier_prompt_tokens_total", "source")
+        totals[STALL] = 1000 * metrics.total("kvtier_engine_stall_seconds_total")
+        return Counter({name: int(total) for name, total in totals.items()})
+
+
+class LMCache(Plain):
+    def __init__(self, name: str, engine: Engine, server: LMCacheServer) -> None:
+        super().__init__(name, engine)
+        self.server, self.processes = server, [server, engine]
+
+    def settle(self) -> None:
+        time.sleep(_STORE_LAG)
+        wait_until(lambda: not self.server.pending_writes(), "LMCache's disk writes")
+
+    def drop_to_disk(self) -> None:
+        self.drop_device()
+        self.settle()
+        self.server.call("/cache/clear", "POST")
+
+
+def build(
+    name: str,
+    setup: Setup,
+    make_engine: EngineFactory,
+    *,
+    disaggregated: bool,
+    socket: Path,
+    disk: Path,
+    logs: Path,
+) -> System:
+    """The named system, not yet started."""
+
+    def engine(part: str, connector: Mapping[str, Any] | None = None, **env: str) -> Engine:
+        return make_engine(name, logs / f"{name}-{part}.log", connector, env)
+
+    server_log, router_log = logs / f"{name}-server.log", logs / f"{name}-router.log"
+    roles = ("kv_producer", "kv_consumer")
+    if name == "kvtier":
+        flags = [
+            "--ram",
+            f"{setup.ram}B",
+            "--disk",
+            str(disk),
+            "--disk-size",
+            f"{setup.disk_size}B",
+        ]
+        server = CacheServer(*flags, *_split(setup.serve_flags), socket=socket, log=server_log)
+        if not disaggregated:
+            return KVTier(Plain(name, engine("engine", server.connector())), server)
+        prefiller, decoder = (engine(role, server.connector(role)) for role in roles)
+        return KVTier(Disaggregated(name, prefiller, decoder, router_log), server)
+    if name == "nixl":
+        prefiller, decoder = (
+            engine(
+                role,
+                {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"},
+                UCX_NET_DEVICES="lo",
+                UCX_TLS="tcp,sm,self",
+                VLLM_NIXL_SIDE_CHANNEL_HOST="127.0.0.1",
+                VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port()),
+            )
+            for role in roles
+        )
+        return Disaggregated(name, prefiller, decoder, router_log)
+    if name.startswith("lmcache"):
+        peer = LMCacheServer(name, setup, disk, server_log)
+        return LMCache(name, engine("engine", peer.connector, **peer.env), peer)
+    return Plain(name, engine("engine"))
+
+
+def _split(flags: str) -> list[str]:
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise UserError(f"--serve-flags: {error}. Write them as in a shell") from None
