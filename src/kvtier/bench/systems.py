@@ -83,10 +83,11 @@ class System:
 
     def counters(self) -> Counter[str]:
         """Prompt tokens by source so far, and STALL where it is known."""
-        if len(self.engines) != 1:
-            return Counter()
-        totals = self.engines[0].metrics().by("vllm:prompt_tokens_by_source_total", "source")
-        return Counter({_VLLM_SOURCES.get(name, name): int(n) for name, n in totals.items()})
+        counts = Counter[str]()
+        for engine in self.engines:
+            totals = engine.metrics().by("vllm:prompt_tokens_by_source_total", "source")
+            counts.update({_VLLM_SOURCES.get(name, name): int(n) for name, n in totals.items()})
+        return counts
 
 
 class Plain(System):

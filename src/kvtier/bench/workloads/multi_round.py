@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from statistics import fmean, quantiles
+from statistics import fmean, quantiles, stdev
 
 from kvtier.bench.client import Client
 from kvtier.bench.conversation import QUESTION_TOKENS, Conversation, reuse
@@ -120,7 +120,7 @@ def _figures(schedule: Schedule, requests: list[Request]) -> list[Figure]:
     figures = summarise("mean time to first token", times, fmean)
     if len(times) > 1:
         tail = quantiles(times, n=10, method="inclusive")[-1]
-        figures.append(Figure("90th percentile", tail, "s", "lower", times))
+        figures.append(Figure("90th percentile", tail, "s", "lower", noise=stdev(times)))
     # Users wait for their answers, so a slow system is also sent less.
     answered = sum(not r.error and r.sent >= schedule.warmup for r in requests)
     figures.append(Figure("answered", answered / (4 * schedule.quarter), "requests/s", "higher"))
