@@ -28,7 +28,8 @@ class Sizing:
         self._shadows = {
             size: Shadow(self._policy.ranking(0), size, _SHADOW_SLOTS) for size in capacities
         }
-        self._missed_tokens = dict.fromkeys(capacities, 0.0)
+        self._missed = dict.fromkeys(capacities, 0.0)  # tokens, scaled up from the sample
+        self._smaller_missed = dict.fromkeys(capacities, 0.0)  # by the next size down, likewise
         self._chunk_tokens = 0.0
         self._prompt_tokens = 0
 
@@ -47,28 +48,34 @@ class Sizing:
         self._chunk_tokens += len(keys) * chunk_tokens
         visit = self._policy.visit(keys, chunk_bytes, now)
         smaller_missed: Sequence[bytes] = ()
-        missed_tokens = 0.0
         for size, shadow in self._shadows.items():
-            if keys := shadow.sample(keys, chunk_bytes):
-                # Each size is measured by how it differs from the next smaller one on the same
-                # keys, so the misses that no size avoids come from the largest sample.
-                missed = shadow.serve(keys, chunk_bytes, visit)
-                change = len(missed) - len(shadow.sample(smaller_missed, chunk_bytes))
-                missed_tokens += (
-                    change * chunk_tokens * shadow.entry_bytes(chunk_bytes) / chunk_bytes
-                )
-                smaller_missed = missed
-            self._missed_tokens[size] += missed_tokens
+            if not (keys := shadow.sample(keys, chunk_bytes)):
+                break
+            missed = shadow.serve(keys, chunk_bytes, visit)
+            tokens = chunk_tokens * shadow.entry_bytes(chunk_bytes) / chunk_bytes
+            self._missed[size] += tokens * len(missed)
+            self._smaller_missed[size] += tokens * len(shadow.sample(smaller_missed, chunk_bytes))
+            smaller_missed = missed
 
     def estimates(self) -> dict[str, dict[str, float]]:
         if not self._prompt_tokens:
             return {}
+        rates = self._hit_rates()
         return {
-            tier: {name: self._hit_rate(size) for name, size in sizes.items()}
+            tier: {name: rates[size] for name, size in sizes.items()}
             for tier, sizes in self._sizes.items()
         }
 
-    def _hit_rate(self, size: int) -> float:
-        # Misses are scaled up, not hits: those hang on whether a few hot keys are in the sample.
-        hit_tokens = self._chunk_tokens - self._missed_tokens[size]
-        return min(max(hit_tokens / self._prompt_tokens, 0.0), 1.0)
+    def _hit_rates(self) -> dict[int, float]:
+        """Works from misses, since hits hang on whether a few hot keys are in the sample.
+
+        The smallest size has the largest sample. Each other size is measured against the one
+        before it on the same keys, which cancels most of the luck of its own sample.
+        """
+        rates = {}
+        missed = self._missed[min(self._missed)]
+        for size, smaller_missed in self._smaller_missed.items():
+            if smaller_missed:
+                missed *= self._missed[size] / smaller_missed
+            rates[size] = min(max(self._chunk_tokens - missed, 0) / self._prompt_tokens, 1.0)
+        return rates

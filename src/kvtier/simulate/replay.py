@@ -1,5 +1,6 @@
 """Serves a trace from the real index, with no KV behind it. Sizes are in tokens."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -37,10 +38,13 @@ class Cache:
         self.index = Index(policy, ram_tokens, disk_tokens)
         self.hits = Hits()
         self.promoted_tokens = 0
+        self._now = -math.inf
 
     def serve(self, request: Request) -> None:
         index, size = self.index, request.block_tokens
-        visit = index.visit(request.keys, size, request.time)
+        # Traces round their times, but a server sees which of two requests came first.
+        self._now = max(request.time, math.nextafter(self._now, math.inf))
+        visit = index.visit(request.keys, size, self._now)
         chain = self._claim(request.keys, size, visit)
         self.hits.prompt += request.prompt_tokens
         for chunk in chain:
@@ -51,7 +55,7 @@ class Cache:
             else:
                 break
         for tier in (index.ram, index.disk):
-            self._store(tier, chain, request.time)
+            self._store(tier, chain, self._now)
         index.release(chain)
 
     def promote(self, now: float) -> None:

@@ -59,11 +59,11 @@ class Curve:
 
     def is_due(self, stage: int) -> bool:
         """Whether reuse is both likely now and far likelier than it was: a rhythm, not chance."""
-        return (
-            sum(self.reused[stage : stage + 2]) >= _RHYTHM_EVIDENCE
-            and self.density[stage] > 2 * self.density[0]
-            and self.chance(stage, 2) > 0.5
-        )
+        if self.density[stage] <= 2 * self.density[0] or self.chance(stage, 2) <= 0.5:
+            return False
+        if sum(self.reused[stage : stage + 2]) >= _RHYTHM_EVIDENCE:
+            return True
+        return self._pooled is not None and self._pooled.is_due(stage)
 
     def _scaled(self, pooled: Sequence[float]) -> list[float]:
         """The hazards of all traffic, times how much more this kind is reused at like ages."""

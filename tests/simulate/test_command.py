@@ -1,0 +1,92 @@
+import json
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from kvtier.cli.simulate import COMMAND_OPTIONS, simulate
+from kvtier.errors import UserError
+from kvtier.simulate.model import kv_bytes_per_token
+
+QWEN3_8B = {
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [{"timestamp": now, "input_length": 1280, "hash_ids": [1, 2, 3]} for now in (0, 9)]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
+    app = typer.Typer()
+    app.command(**COMMAND_OPTIONS)(simulate)
+    return lambda args: CliRunner().invoke(app, args, catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "trace.jsonl --capacity-tokens 512 1024 --policy lru --json",
+        "--json --policy lru --capacity-tokens 512 1024 trace.jsonl",
+        "--capacity-tokens=512 1024 --json trace.jsonl --policy lru",
+        "--capacity-tokens 512 trace.jsonl --policy lru --capacity-tokens 1024 --json",
+    ],
+)
+def test_json_with_flags_in_any_order(run, args):
+    assert json.loads(run(args)) == {
+        "results": [
+            {"policy": "lru", "capacity_tokens": 512, "hit_rate": 0.2},
+            {"policy": "lru", "capacity_tokens": 1024, "hit_rate": 0.4},
+        ]
+    }
+
+
+def test_sizes_in_bytes_give_a_table_and_a_plot(run, tmp_path):
+    shown = run("trace.jsonl --ram 72MiB 1GB --disk-size 1TB --model-config . --plot rates.svg")
+    rows = [row.split()[:6] for row in shown.splitlines()]
+    assert ["512", "75.5", "MB", "reuse", "40.0%", "20.0%"] in rows
+    assert ["6,781", "1", "GB", "belady", "40.0%", "40.0%"] in rows
+    assert "belady" in (tmp_path / "rates.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("args", "fix"),
+    [
+        ("", "give --capacity-tokens"),
+        ("--capacity-tokens -5", "give 0 or more"),
+        ("--capacity-tokens 5 --policy fifo", "choose from reuse, lru, belady"),
+        ("--ram 50GB", "add --model-config"),
+        ("--ram 50GB --model-config trace.jsonl", "not a model's config"),
+        ("--capacity-tokens 5 --plot rates.txt", "end its name with .png"),
+        ("--capacity-tokens 5 --plot absent/rates.png", "create the folder"),
+    ],
+)
+def test_mistakes_name_their_fix(run, args, fix):
+    with pytest.raises(UserError, match=fix):
+        run(f"trace.jsonl {args}")
+
+
+@pytest.mark.parametrize(
+    ("config", "size"),
+    [
+        (QWEN3_8B, 147_456),
+        ({"text_config": QWEN3_8B | {"torch_dtype": None}, "dtype": "float32"}, 294_912),
+        ({"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}, 524_288),
+        ({"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, 70_272),
+    ],
+)
+def test_kv_bytes_per_token(tmp_path, config, size):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert kv_bytes_per_token(tmp_path) == size
+
+
+@pytest.mark.parametrize("config", [{}, QWEN3_8B | {"layer_types": ["linear_attention"]}])
+def test_a_config_with_no_size_for_a_token_is_refused(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="use --capacity-tokens"):
+        kv_bytes_per_token(tmp_path)

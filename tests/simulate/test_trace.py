@@ -1,0 +1,89 @@
+import gzip
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvtier.errors import UserError
+from kvtier.simulate.trace import read_trace
+
+
+def line(timestamp=0, input_length=1100, hash_ids=(0, 1, 2), **more) -> str:
+    return json.dumps(
+        {"timestamp": timestamp, "input_length": input_length, "hash_ids": hash_ids, **more}
+    )
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("trace") / "trace.jsonl"
+
+    def write_and_read(content: str | bytes):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_trace(path)
+
+    return write_and_read
+
+
+def test_only_whole_blocks_count_and_times_are_sorted_seconds(read):
+    lines = [line(2500), line(500, 40, [2**64, 7], block_tokens=16), line(0, 9, [])]
+    shapes = [
+        (r.time, r.prompt_tokens, r.block_tokens, len(r.keys)) for r in read("\n".join(lines))
+    ]
+    assert shapes == [(0, 9, 512, 0), (0.5, 40, 16, 2), (2.5, 1100, 512, 2)]
+
+
+def test_a_key_names_the_whole_prefix(read):
+    first, second, third = read("\n".join(line(0, 1024, ids) for ids in ([1, 2], [1, 3], [4, 2])))
+    assert first.keys[0] == second.keys[0]
+    assert len({first.keys[1], second.keys[1], third.keys[1]}) == 3
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    rows=st.lists(
+        st.tuples(st.integers(0, 10**13), st.lists(st.integers(0, 9), max_size=3)), min_size=1
+    ),
+    newline=st.sampled_from(["\n", "\r\n", "\r", "\n \n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    zipped=st.booleans(),
+)
+def test_the_way_a_trace_was_saved_does_not_matter(read, rows, newline, encoding, zipped):
+    plain = read("\n".join(line(time, 1100, ids) for time, ids in rows))
+    saved = "".join(line(time, 1100, ids, user="x") + newline for time, ids in rows)
+    content = saved.encode(encoding)
+    assert read(gzip.compress(content) if zipped else content) == plain
+    assert len(plain) == len(rows)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b'{"timestamp":']), st.binary(max_size=40))
+def test_arbitrary_bytes_give_a_user_error(read, start, rest):
+    with pytest.raises(UserError):
+        read(start + rest)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (line()[:-9], "truncated"),
+        ('{"timestamp": 0, "input_length": 5}', "hash_ids"),
+        (line(input_length=-1), "input_length"),
+        (line(timestamp="nan"), "timestamp"),
+        (line(hash_ids=[None]), "hash_ids[0]"),
+        (line(block_tokens=0), "block_tokens"),
+        (line(input_length=48), 'add "block_tokens"'),
+    ],
+)
+def test_a_bad_line_is_named_by_number(read, bad, cause):
+    with pytest.raises(UserError, match=f"line 3: .*{re.escape(cause)}.*Each line"):
+        read(f"{line()}\n\n{bad}\n")
+
+
+def test_a_missing_or_cut_file_is_explained(read, tmp_path):
+    with pytest.raises(UserError, match="No such file"):
+        read_trace(tmp_path / "absent")
+    with pytest.raises(UserError, match="damaged gzip"):
+        read(gzip.compress(line().encode())[:-12])
