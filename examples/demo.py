@@ -24,7 +24,7 @@ def question_about_a_long_document() -> str:
     days = [
         f"Day {day}: we had {weather[day % 5]}, and a {ships[day % 7]} passed the lighthouse "
         f"at {day % 12 + 1} o'clock."
-        for day in range(1, 131)
+        for day in range(1, 123)  # just past a whole number of 256-token chunks
     ]
     log = "\n".join([*days, "The keeper of this lighthouse is called Marta Quill."])
     return (
