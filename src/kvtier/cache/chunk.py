@@ -29,7 +29,7 @@ class Chunk(Struct, eq=False, gc=False):
     parent: Chunk | None = None  # the chunk without which this one is worthless
     slot: Slot | None = None  # where it is in RAM
     disk: int | None = None  # which disk has it
-    remote: bool = False  # seen in the remote store
+    remote_until: float = 0  # until when the remote store is trusted to have it
     claims: int = 0  # tickets, transfers and I/O that refer to it
     staged: int = 0  # of those, the ones for which it has to stay in RAM
     children: int = 0  # indexed chunks whose parent it is

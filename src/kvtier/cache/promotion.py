@@ -1,0 +1,47 @@
+"""While the disks are idle, read ahead what the policy expects to be asked for."""
+
+from kvtier.cache.chunk import Chunk
+from kvtier.cache.ledger import Ledger
+from kvtier.cache.planner import EXPECTED, Planner, Stream
+from kvtier.cache.storage import Storage
+
+_GIVE_UP_SECONDS = 2.0
+
+
+class Promotion:
+    def __init__(self, storage: Storage, planner: Planner, ledger: Ledger) -> None:
+        self._storage = storage
+        self._planner = planner
+        self._ledger = ledger
+        self.streams: dict[Stream, float] = {}
+
+    def tick(self, now: float) -> None:
+        index, disks = self._storage.index, self._storage.disks
+        for stream, deadline in list(self.streams.items()):
+            if stream.cursor == len(stream.chunks) or now > deadline:
+                del self.streams[stream]
+                self._planner.remove(stream)
+                self._ledger.promoted += len(stream.fetched)
+                index.release(stream.chunks)
+        if self.streams or not disks.queues or any(queue.reads.running for queue in disks.queues):
+            return
+        for number, key in enumerate(index.policy.expected(now)):
+            chunks = _prefix(index.chunks.get(key))
+            if any(chunk.slot is None for chunk in chunks):
+                for chunk in chunks:
+                    chunk.claims += 1
+                stream = Stream("", (EXPECTED, 0, number), chunks)
+                self.streams[stream] = now + _GIVE_UP_SECONDS * (number + 1)
+                self._planner.add(stream)
+
+
+def _prefix(chunk: Chunk | None) -> list[Chunk]:
+    """The chunks of this chain that the node holds, from its start to its first gap."""
+    chunks: list[Chunk] = []
+    while chunk is not None:
+        if chunk.slot is None and chunk.disk is None:
+            chunks.clear()
+        else:
+            chunks.append(chunk)
+        chunk = chunk.parent
+    return chunks[::-1]
