@@ -1,0 +1,1 @@
+"""The I/O behind each tier. Nothing here decides anything."""

@@ -1,0 +1,165 @@
+"""A file per chunk, read and written straight between the disk and the pool.
+
+Layout 1 is DIRECTORY/kvtier/v1/<first byte of the key>/<key>.<parent key>.<length>. The name
+holds all that the index needs, so a restart opens no file.
+"""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvtier.cache.allocator import PAGE_BYTES, padded
+from kvtier.cache.io import Blob, Outcome
+from kvtier.errors import UserError
+from kvtier.keys import KEY_BYTES
+from kvtier.tiers.backend import Backend
+from kvtier.tiers.header import FORMAT, HEADER_BYTES, header_for, is_intact
+
+_KEY = f"[0-9a-f]{{{2 * KEY_BYTES}}}"
+_NAME = re.compile(rf"({_KEY})\.({_KEY}|)\.([1-9][0-9]{{0,11}})")
+_PREDECESSOR_SECONDS = 3.0
+
+
+class DiskInUseError(UserError):
+    pass
+
+
+class Disk(Backend):
+    def __init__(
+        self, directory: str, direct: bool = True, bandwidth: int | None = None, gid: int = -1
+    ) -> None:
+        self.name = directory
+        self.direct = direct
+        self.root = Path(directory, "kvtier", f"v{FORMAT}")
+        self._gid = gid
+        self._bandwidth = bandwidth
+        self._busy_until = 0.0
+        self._pacing = threading.Lock()
+        try:
+            os.makedirs(directory, exist_ok=True)
+            self._make_folder(self.root.parent)
+            self._lock = os.open(self.root.parent, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise UserError(
+                f"Cannot use {directory!r} for the disk tier: {error.strerror}. "
+                "Give --disk a directory that this user may write to."
+            ) from None
+        self._take_lock()
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def scan(self) -> Iterator[tuple[Blob, float]]:
+        """Each chunk with its age in seconds. Writes that a crash cut short are removed."""
+        now = time.time()
+        for folder in _entries(self.root):
+            for entry in _entries(folder.path):
+                with contextlib.suppress(OSError):
+                    match = _NAME.fullmatch(entry.name)
+                    if match and entry.name[:2] == folder.name:
+                        key, parent = bytes.fromhex(match[1]), bytes.fromhex(match[2])
+                        yield Blob(key, parent, int(match[3])), max(0, now - entry.stat().st_mtime)
+                    elif entry.name.endswith(".tmp"):
+                        os.unlink(entry.path)
+
+    def path(self, blob: Blob) -> str:
+        return f"{self.root}/{blob.key[:1].hex()}/{blob.key.hex()}.{blob.parent.hex()}.{blob.size}"
+
+    def read(self, blob: Blob, pool: memoryview) -> Outcome:
+        slot = pool[blob.offset : blob.offset + padded(blob.size)]
+        self._pace(len(slot))
+        with mmap.mmap(-1, PAGE_BYTES) as header:
+            try:
+                moved = self._transfer(self.path(blob), os.O_RDONLY, header, slot)
+            except FileNotFoundError:
+                return Outcome.MISSING
+            whole = moved == PAGE_BYTES + len(slot)
+            intact = whole and is_intact(header[:HEADER_BYTES], blob.key, slot[: blob.size])
+        return Outcome.OK if intact else Outcome.CORRUPT
+
+    def write(self, blobs: list[Blob], pool: memoryview) -> None:
+        # No fsync: after a power cut, the checksum turns a torn file into a miss.
+        for blob in blobs:
+            slot = pool[blob.offset : blob.offset + padded(blob.size)]
+            self._pace(len(slot))
+            path = self.path(blob)
+            temporary = f"{path}.tmp"
+            if not os.path.isdir(folder := os.path.dirname(path)):
+                for level in (self.root.parent, self.root, Path(folder)):
+                    self._make_folder(level)
+            try:
+                with mmap.mmap(-1, PAGE_BYTES) as header:
+                    header[:HEADER_BYTES] = header_for(blob.key, slot[: blob.size])
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+                    if self._transfer(temporary, flags, header, slot) < PAGE_BYTES + len(slot):
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                os.rename(temporary, path)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.unlink(temporary)
+                raise
+
+    def delete(self, blobs: list[Blob]) -> None:
+        for blob in blobs:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.path(blob))
+
+    def _transfer(self, path: str, flags: int, header: mmap.mmap, slot: memoryview) -> int:
+        direct = self.direct
+        try:
+            fd = os.open(path, flags | (os.O_DIRECT if direct else 0), 0o600)
+            try:
+                if flags == os.O_RDONLY:
+                    return os.preadv(fd, [header, slot], 0)
+                if self._gid >= 0:
+                    os.fchmod(fd, 0o660)
+                return os.pwritev(fd, [header, slot], 0)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            if not direct or error.errno != errno.EINVAL:
+                raise
+            self.direct = False  # the file system refuses O_DIRECT; status says so
+            return self._transfer(path, flags, header, slot)
+
+    def _make_folder(self, path: Path) -> None:
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(mode=0o700)
+        if self._gid >= 0 and path.stat().st_uid == os.geteuid():
+            os.chown(path, -1, self._gid)
+            path.chmod(0o2770)
+
+    def _take_lock(self) -> None:
+        deadline = time.monotonic() + _PREDECESSOR_SECONDS
+        while True:
+            try:
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    self.close()
+                    raise DiskInUseError(
+                        f"Another kvtier server is using {self.name!r}. Connect the engine to "
+                        "that server's socket, or give --disk another directory."
+                    ) from None
+                time.sleep(0.05)
+
+    def _pace(self, size: int) -> None:
+        if self._bandwidth:
+            with self._pacing:
+                now = time.monotonic()
+                until = self._busy_until = max(self._busy_until, now) + size / self._bandwidth
+            time.sleep(until - now)
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []

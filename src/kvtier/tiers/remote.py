@@ -1,0 +1,22 @@
+"""Picks the backend for a remote URL. Its client is an optional dependency."""
+
+from kvtier.errors import UserError
+from kvtier.tiers.backend import RemoteBackend
+
+
+def open_remote(url: str, ttl: float, timeout: float) -> RemoteBackend:
+    """Does not connect, so a remote that is down at start is only an outage."""
+    extra, client = ("s3", "obstore") if url.lower().startswith("s3:") else ("valkey", "valkey")
+    try:
+        if extra == "s3":
+            from kvtier.tiers.s3 import S3
+
+            return S3(url, timeout)
+        from kvtier.tiers.valkey import Valkey
+
+        return Valkey(url, ttl, timeout)
+    except ModuleNotFoundError:
+        raise UserError(
+            f"This remote needs the extra kvtier[{extra}]. Run `pip install '.[{extra}]'` in "
+            f"kvtier's source folder, or `pip install {client}`."
+        ) from None

@@ -1,0 +1,139 @@
+"""An S3 bucket as the remote tier."""
+
+import configparser
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from itertools import chain
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from obstore.store import S3Store
+
+from kvtier.cache.io import Blob, Outcome
+from kvtier.errors import UserError
+from kvtier.keys import KEY_BYTES
+from kvtier.settings import suggest, without_credentials
+from kvtier.tiers.backend import RemoteBackend
+from kvtier.tiers.header import FORMAT, HEADER_BYTES, header_for, is_intact
+
+_OPTIONS = ("endpoint", "region")
+_CREDENTIALS = {
+    "access_key_id": "AWS_ACCESS_KEY_ID",
+    "secret_access_key": "AWS_SECRET_ACCESS_KEY",
+    "session_token": "AWS_SESSION_TOKEN",
+}
+_FOLDER = f"kvtier-v{FORMAT}"
+_OURS = re.compile(rf"{_FOLDER}/[0-9a-f]{{{2 * KEY_BYTES}}}")
+_PARALLEL_REQUESTS = 64
+_STREAM_BYTES = 1 << 20
+
+
+class S3(RemoteBackend):
+    def __init__(self, url: str, timeout: float) -> None:
+        parts = urlsplit(url)
+        config: dict[str, Any] = dict(parse_qsl(parts.query))
+        for option in config.keys() - _OPTIONS:
+            nearest = suggest(option, _OPTIONS)
+            raise UserError(f"Unknown option {option!r} in the remote URL: is it {nearest!r}?")
+        if parts.username or parts.password:
+            raise UserError("Give S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, not the URL")
+        credentials = _credentials()
+        self.name = without_credentials(url)
+        self.secrets = tuple(credentials.values())
+        variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+        if endpoint := config.get("endpoint") or next(filter(None, map(os.getenv, variables)), ""):
+            config["endpoint"] = endpoint
+        try:
+            self._store = S3Store(
+                parts.netloc,
+                prefix=parts.path.strip("/") or None,
+                client_options={
+                    "allow_http": endpoint.startswith("http://"),
+                    "timeout": timedelta(seconds=4 * timeout),
+                    "connect_timeout": timedelta(seconds=min(timeout, 1.0)),
+                },
+                retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=timeout)},
+                **config | credentials,
+            )
+        except Exception as error:
+            raise UserError(f"Cannot use {self.name!r}: {self.describe(error)}") from None
+        self._lookups = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kvtier-s3-head")
+        self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
+
+    def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
+        """S3 has no batch lookup. One wave settles a cold prompt; a hit takes two or three."""
+        if not rows:
+            next(iter(self._store.list(_FOLDER, chunk_size=1)), None)  # raises without a bucket
+        found: set[bytes] = set()
+        start, width = 0, 2
+        while wave := rows[start : start + width]:
+            keys = list(chain.from_iterable(wave))
+            answers = zip(keys, self._lookups.map(self._exists, keys), strict=True)
+            found.update(key for key, exists in answers if exists)
+            if not all(found.issuperset(row[:essential]) for row in wave):
+                break
+            start, width = start + width, width * 32
+        return found
+
+    def read(self, blob: Blob, pool: memoryview) -> Outcome:
+        try:
+            response = self._store.get(_path(blob.key))
+        except FileNotFoundError:
+            return Outcome.MISSING
+        if response.meta["size"] != HEADER_BYTES + blob.size:
+            return Outcome.CORRUPT
+        slot, header, filled = pool[blob.offset : blob.offset + blob.size], b"", 0
+        for received in response.stream(min_chunk_size=_STREAM_BYTES):
+            piece, lacking = memoryview(received), HEADER_BYTES - len(header)
+            header, piece = header + piece[:lacking], piece[lacking:]
+            slot[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        whole = filled == blob.size
+        return Outcome.OK if whole and is_intact(header, blob.key, slot) else Outcome.CORRUPT
+
+    def write(self, blobs: list[Blob], pool: memoryview) -> None:
+        def upload(blob: Blob) -> None:
+            if not self._exists(blob.key):
+                slot = pool[blob.offset : blob.offset + blob.size]
+                self._store.put(_path(blob.key), header_for(blob.key, slot) + slot, use_multipart=False)
+
+        # The slots are reused once this returns, so all uploads end before an error is raised.
+        errors = [future.exception() for future in [self._uploads.submit(upload, b) for b in blobs]]
+        for error in filter(None, errors):
+            raise error
+
+    def delete(self, blobs: list[Blob]) -> None:
+        self._store.delete([_path(blob.key) for blob in blobs])
+
+    def wipe(self) -> None:
+        for page in self._store.list(_FOLDER, chunk_size=1000):
+            if paths := [entry["path"] for entry in page if _OURS.fullmatch(entry["path"])]:
+                self._store.delete(paths)
+
+    def _exists(self, key: bytes) -> bool:
+        try:
+            self._store.head(_path(key))
+        except FileNotFoundError:
+            return False
+        return True
+
+
+def _path(key: bytes) -> str:
+    return f"{_FOLDER}/{key.hex()}"
+
+
+def _credentials() -> dict[str, str]:
+    """Keys from the environment, else the shared file. Without any, the client asks for a role."""
+    found = {name: os.getenv(variable, "") for name, variable in _CREDENTIALS.items()}
+    if not found["access_key_id"]:
+        file = configparser.ConfigParser(interpolation=None)
+        path = os.path.expanduser(os.getenv("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"))
+        try:
+            file.read(path)
+        except (configparser.Error, UnicodeError):
+            raise UserError(f"Cannot parse {path!r}: mend it, or set AWS_ACCESS_KEY_ID") from None
+        profile = os.getenv("AWS_PROFILE", "default")
+        found = {name: file.get(profile, f"aws_{name}", fallback="") for name in _CREDENTIALS}
+    return {name: value for name, value in found.items() if value}
