@@ -1,1 +1,41 @@
 """The command line: one file per command."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from kvtier import __version__
+from kvtier.cli import bench, clear, doctor, explain, run, serve, simulate, status
+from kvtier.errors import UserError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command()(serve.serve)
+app.command("server", hidden=True)(serve.serve)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(status.status)
+app.command()(clear.clear)
+app.command()(explain.explain)
+app.command()(doctor.doctor)
+app.command(**simulate.COMMAND_OPTIONS)(simulate.simulate)
+app.add_typer(bench.app, name="bench")
+
+
+@app.callback(invoke_without_command=True)
+def kvtier(version: Annotated[bool, typer.Option("--version", help="Show it.")] = False) -> None:
+    """A tiered KV cache for vLLM."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    logging.basicConfig(format="kvtier: %(message)s")
+    try:
+        app(prog_name="kvtier")
+    except UserError as error:
+        print(f"kvtier: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,56 @@
+"""Gives a command one flag for each field of `Settings`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from kvtier.migration import LMCACHE_FLAGS
+from kvtier.settings import FIELD_TYPES, SIZE_FIELDS, Settings, load_settings
+
+CONNECTOR_ONLY = ("autostart", "start_timeout", "weights_id")
+
+
+def with_settings(
+    without: tuple[str, ...] = (),
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The command gets the flags as its `settings` argument."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+        flags = [_flag(field) for field in msgspec.structs.fields(Settings)]
+        flags = [flag for flag in flags if flag.name not in without]
+        flags.append(_option("config", str, help="TOML file of settings.", metavar="FILE"))
+        flags += [_option(name, str, hidden=True) for name in LMCACHE_FLAGS]
+
+        @functools.wraps(command)
+        def wrapper(**values: Any) -> None:
+            given = {flag.name: values.pop(flag.name) for flag in flags}
+            chosen = {name: value for name, value in given.items() if value not in (None, [])}
+            command(settings=load_settings(chosen), **values)
+
+        wrapper.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in (*own, *flags)}
+        return wrapper
+
+    return decorate
+
+
+def _flag(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
+    text = FIELD_TYPES[field.name].__metadata__[-1].description
+    if field.default not in (None, ()):
+        text += f" Default: {field.default}."
+    if field.name in ("disk_direct", "autostart"):
+        return _option(field.name, bool, help=text)
+    metavar = "SIZE" if field.name in SIZE_FIELDS else field.name.rpartition("_")[2].upper()
+    return _option(field.name, list[str] if field.name == "disk" else str, help=text, metavar=metavar)
+
+
+def _option(name: str, kind: Any, **details: Any) -> inspect.Parameter:
+    flag = name.replace("_", "-")
+    spelling = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
+    annotation = Annotated[kind | None, typer.Option(spelling, show_default=False, **details)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

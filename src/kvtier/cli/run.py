@@ -1,0 +1,107 @@
+import json
+import os
+import shutil
+import signal
+import sys
+import uuid
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from kvtier.autostart import ensure_server, with_socket
+from kvtier.cli.flags import with_settings
+from kvtier.errors import UserError
+from kvtier.settings import Settings, to_environment
+
+_FLAG = "--kv-transfer-config"
+_OURS = {"kv_connector": "KVTierConnector", "kv_connector_module_path": "kvtier.vllm"}
+
+
+@with_settings(without=("autostart",))
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- vllm serve MODEL ...")],
+    settings: Settings,
+) -> None:
+    """Run vLLM with the cache wired in. The server ends when its last engine does."""
+    search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    program = shutil.which(command[0], path=search)
+    if program is None:
+        raise UserError(f"Cannot find {command[0]!r}: install it, or give its full path")
+    arguments = wired(command)
+    settings = with_socket(msgspec.structs.replace(settings, autostart=True), uuid.uuid4().hex)
+    # The connection keeps the server alive while the model loads.
+    os.set_inheritable(ensure_server(settings).detach(), True)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        # Becoming vLLM leaves signals and the exit code exactly as they would be without us.
+        # Settings travel as variables because vLLM logs its arguments.
+        os.execve(program, arguments, os.environ | to_environment(settings))
+    except OSError as error:
+        raise UserError(f"Cannot run {program!r}: {error.strerror}") from None
+
+
+def wired(command: list[str]) -> list[str]:
+    """The command with our connector in it, beside any that it had."""
+    rest, config = _take_config(command)
+    if config.get("kv_connector") in (None, _OURS["kv_connector"]):
+        config = {"kv_role": "kv_both"} | config | _OURS
+    else:
+        if config["kv_connector"] != "MultiConnector":
+            shared = {key: config.pop(key) for key in ("engine_id",) if key in config}
+            config = shared | {
+                "kv_connector": "MultiConnector",
+                "kv_role": config.get("kv_role", "kv_both"),
+                "kv_connector_extra_config": {"connectors": [config]},
+            }
+        try:
+            children = config["kv_connector_extra_config"]["connectors"]
+            if all(child["kv_connector"] != _OURS["kv_connector"] for child in children):
+                children.append(_OURS | {"kv_role": "kv_both"})
+        except (KeyError, TypeError, AttributeError):
+            raise UserError(
+                "MultiConnector needs a list of connectors in kv_connector_extra_config.connectors"
+            ) from None
+    return [*rest, _FLAG, json.dumps(config | {"kv_load_failure_policy": "recompute"})]
+
+
+def _take_config(command: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """Takes the flag out in each spelling that vLLM accepts, `--flag.key value` included."""
+    rest: list[str] = []
+    config: dict[str, Any] = {}
+    words = iter(command)
+    for word in words:
+        name, equals, value = word.partition("=")
+        flag, *keys = name.split(".")
+        if flag.replace("_", "-") != _FLAG:
+            rest.append(word)
+            continue
+        value = value if equals else next(words, "")
+        try:
+            parsed = json.loads(value)
+        except ValueError:
+            parsed = value
+        for key in reversed(keys):
+            parsed = {key: parsed}
+        if not isinstance(parsed, dict):
+            raise UserError(f"{_FLAG} must be a JSON object in quotes, not {value[:80]!r}")
+        config = _merged(config, parsed)
+    _check_vllm_config_file(rest)
+    return rest, config
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+def _check_vllm_config_file(command: list[str]) -> None:
+    """Our flag would silently replace a connector that is named in vLLM's YAML file."""
+    words = [part for word in command for part in word.split("=", 1)]
+    for flag, path in zip(words, words[1:], strict=False):
+        if flag == "--config" and os.path.isfile(path):
+            text = Path(path).read_text(errors="replace").replace("_", "-")
+            if _FLAG.lstrip("-") in text:
+                raise UserError(f"Move kv-transfer-config from {path!r} to the command line")

@@ -1,0 +1,169 @@
+"""The Unix socket: accepts engines and passes their messages to the cache."""
+
+import asyncio
+import contextlib
+import fcntl
+import itertools
+import logging
+import os
+import socket
+import stat
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from kvtier import protocol
+from kvtier.errors import UserError
+from kvtier.protocol import MAX_CONNECTIONS, Message, ProtocolError, ToServer
+from kvtier.server.node import Node
+from kvtier.wire import Wire
+
+log = logging.getLogger(__name__)
+
+DECODER: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
+RunCommand = Callable[[protocol.Command], Awaitable[Any]]
+_PREDECESSOR_SECONDS = 1.0
+
+
+def bind(path: str, gid: int) -> socket.socket:
+    """Take the socket over from a dead server, but never from a live one."""
+    try:
+        os.makedirs(os.path.dirname(path), mode=0o755, exist_ok=True)
+        _lock_for_life(f"{path}.lock")
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISSOCK(os.lstat(path).st_mode):
+                raise UserError(f"{path!r} exists and is not a socket: give --socket another path")
+            os.unlink(path)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        listener.bind(path)
+        # Nobody can connect before `listen`, so there is no moment with wider permissions.
+        os.chown(path, -1, gid)
+        os.chmod(path, 0o600 if gid < 0 else 0o660)
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on {path!r}: {error.strerror}. Give --socket a path of your own."
+        ) from None
+    return listener
+
+
+def _lock_for_life(path: str) -> None:
+    fd = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+    deadline = time.monotonic() + _PREDECESSOR_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.02)
+    raise UserError(
+        f"Another kvtier server has the socket {path.removesuffix('.lock')!r}: "
+        "stop it, or give --socket another path"
+    )
+
+
+class Listener:
+    def __init__(self, listener: socket.socket, node: Node, run_command: RunCommand) -> None:
+        self._socket = listener
+        self._node = node
+        self._run_command = run_command
+        self._numbers = itertools.count()
+        listener.listen(MAX_CONNECTIONS)
+        asyncio.get_running_loop().add_reader(listener, self._accept)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._socket)
+        with contextlib.suppress(OSError):
+            os.unlink(self._socket.getsockname())
+        self._socket.close()
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._socket.accept()
+        except OSError:
+            return
+        connection = Connection(next(self._numbers), sock, self._node, self._run_command)
+        if len(self._node.peers) > MAX_CONNECTIONS:
+            connection.refuse(f"more than {MAX_CONNECTIONS} connections")
+
+
+class Connection:
+    def __init__(self, peer: int, sock: socket.socket, node: Node, run_command: RunCommand) -> None:
+        self._peer = peer
+        self._node = node
+        self._run_command = run_command
+        self._wire = Wire(sock, DECODER, node.pool.fd)
+        self._loop = asyncio.get_running_loop()
+        self._refused = False
+        self._command: asyncio.Task[None] | None = None
+        node.peers[peer] = self.send
+        self._loop.add_reader(sock, self._read)
+
+    def send(self, message: Message) -> None:
+        if self._refused or self._peer not in self._node.peers:
+            return
+        self._wire.send(message)
+        if self._wire.overflowed:
+            self._loop.call_soon(self.refuse, "it does not read its messages")
+        elif self._wire.unsent:
+            self._loop.add_writer(self._wire.socket, self._flush)
+
+    def refuse(self, reason: str) -> None:
+        if self._refused or self._peer not in self._node.peers:
+            return
+        log.warning("Refused a client: %s", reason)
+        self._wire.send(protocol.Refused(reason))
+        self._refused = True
+        if self._node.cache.holds_pins(self._peer):
+            # It may be copying right now. Its slots stay its own until it hangs up.
+            with contextlib.suppress(OSError):
+                self._wire.socket.shutdown(socket.SHUT_WR)
+        else:
+            self._close()
+
+    def _read(self) -> None:
+        data = self._wire.read()
+        self._wire.drop_fd()
+        if self._wire.broken:
+            self._close()
+        elif not self._refused:
+            try:
+                for message in self._wire.parse(data):
+                    self._handle(message)
+            except ProtocolError as error:
+                self.refuse(str(error))
+            self._node.advance_soon()
+
+    def _handle(self, message: ToServer) -> None:
+        node = self._node
+        if isinstance(message, protocol.Ping):
+            self.send(protocol.Pong())
+        elif isinstance(message, protocol.Command):
+            if self._command is not None and not self._command.done():
+                raise ProtocolError("a second command before the first has been answered")
+            self._command = self._loop.create_task(self._answer(message))
+        else:
+            if isinstance(message, protocol.Hello):
+                config = node.cache.config
+                sizes = config.pool_bytes, config.segment_bytes, config.chunk_size
+                self.send(protocol.Welcome(node.pool.generation, *sizes))
+            node.cache.handle(self._peer, message, time.monotonic())
+
+    async def _answer(self, command: protocol.Command) -> None:
+        try:
+            self.send(protocol.Reply(await self._run_command(command)))
+        except UserError as error:
+            self.send(protocol.Reply(error=str(error)))
+
+    def _flush(self) -> None:
+        self._wire.flush()
+        if not self._wire.unsent:
+            self._loop.remove_writer(self._wire.socket)
+
+    def _close(self) -> None:
+        self._loop.remove_reader(self._wire.socket)
+        self._loop.remove_writer(self._wire.socket)
+        self._wire.close()
+        self._refused = True
+        self._node.cache.disconnect(self._peer, time.monotonic())
+        del self._node.peers[self._peer]
+        self._node.advance_soon()

@@ -1,0 +1,96 @@
+"""The server's life: start, serve, stop."""
+
+import asyncio
+import functools
+import grp
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from kvtier import __version__
+from kvtier.errors import UserError
+from kvtier.paths import runtime_socket
+from kvtier.server import connections, http
+from kvtier.server.node import Node
+from kvtier.server.status import run_command
+from kvtier.settings import Settings, describe
+
+log = logging.getLogger(__name__)
+
+_FIRST_CLIENT_SECONDS = 30.0
+_LAST_CLIENT_SECONDS = 0.5
+
+
+def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoReturn:
+    """Serve until a signal comes. An embedded server, given `on_ready`, ends with its clients."""
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s kvtier %(levelname)s %(message)s", force=True
+    )
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(_crash)
+    loop.run_until_complete(_serve(settings, on_ready))
+    os._exit(0)  # an I/O thread may be stuck for good, and a normal exit would wait for it
+
+
+async def _serve(settings: Settings, on_ready: Callable[[], None] | None) -> None:
+    gid, path = _group_id(settings.group), settings.socket or runtime_socket()
+    unix_socket = connections.bind(path, gid)
+    http_socket = http.bind(settings)
+    node = Node(settings, gid)
+    node.settings = replace(
+        settings,
+        socket=path,
+        ram=node.pool.size,
+        disk_size=node.cache.config.disk_bytes or None,
+        http_port=http_socket.getsockname()[1],
+    )
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    listener = connections.Listener(unix_socket, node, functools.partial(run_command, node))
+    stop_http = await http.serve(http_socket, node)
+    chunks, shown = node.cache.storage.index.disk.count, json.dumps(describe(node.settings))
+    log.info("%s is ready, with %d chunks on disk. Settings: %s", __version__, chunks, shown)
+    if on_ready is None:
+        await stop.wait()
+    else:
+        on_ready()
+        await _until_deserted(node, stop)
+    listener.close()
+    await stop_http()
+    await node.close()
+
+
+async def _until_deserted(node: Node, stop: asyncio.Event) -> None:
+    deadline = time.monotonic() + _FIRST_CLIENT_SECONDS
+    while time.monotonic() < deadline and not stop.is_set():
+        await asyncio.sleep(0.05)
+        if node.peers:
+            deadline = time.monotonic() + _LAST_CLIENT_SECONDS
+
+
+def _group_id(group: str | None) -> int:
+    if group is None:
+        return -1
+    try:
+        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except (KeyError, ValueError):
+        raise UserError(f"There is no group {group!r}: give --group a name or an id") from None
+
+
+def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """After a bug the index cannot be trusted, and a dead server costs only recomputation."""
+    log.error("%s", context["message"], exc_info=context.get("exception"))
+    if "handle" in context and not isinstance(context.get("exception"), OSError):
+        sys.stderr.flush()
+        os._exit(70)

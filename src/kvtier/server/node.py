@@ -1,0 +1,155 @@
+"""Joins the cache's decisions to real tiers, real connections and a real clock."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from kvtier.cache.core import TICK_SECONDS, Cache
+from kvtier.cache.disks import file_bytes
+from kvtier.cache.io import Blob, Op, Write
+from kvtier.cache.storage import Config
+from kvtier.errors import UserError
+from kvtier.protocol import TIERS, Message
+from kvtier.server.recorder import Recorder
+from kvtier.settings import Settings
+from kvtier.tiers.backend import Backend, Runner
+from kvtier.tiers.disk import Disk, DiskInUseError
+from kvtier.tiers.pool import SEGMENT_BYTES, Pool, affordable_size
+from kvtier.tiers.remote import open_remote
+
+log = logging.getLogger(__name__)
+
+_CLEARS = {"": ("ram", "disk"), "all": TIERS} | {tier: (tier,) for tier in TIERS}
+_DRAIN_SECONDS = 10.0
+
+
+class Node:
+    def __init__(self, settings: Settings, gid: int = -1) -> None:
+        self.settings = settings
+        self.started = time.monotonic()
+        self.peers: dict[int, Callable[[Message], None]] = {}
+        self._loop = loop = asyncio.get_running_loop()
+        self._advancing = False
+        self._recorder = Recorder(settings.record) if settings.record else None
+        self.remote = None
+        if settings.remote:
+            self.remote = open_remote(settings.remote, settings.remote_ttl, settings.timeout)
+        self.disks = _open_disks(settings, gid)
+        self.pool = Pool(affordable_size(settings.ram))
+        backends: list[Backend] = [*self.disks, *filter(None, [self.remote])]
+        self.runners = [
+            Runner(backend, self.pool.view, lambda op: loop.call_soon_threadsafe(self._finish, op))
+            for backend in backends
+        ]
+        files = [(n, blob, age) for n, disk in enumerate(self.disks) for blob, age in disk.scan()]
+        config = Config(
+            pool_bytes=self.pool.size,
+            segment_bytes=SEGMENT_BYTES,
+            disks=len(self.disks),
+            disk_bytes=settings.disk_size or _half_of_free_space(self.disks, files),
+            disk_write_budget=settings.disk_write_budget,
+            remote_ttl=settings.remote_ttl if self.remote else None,
+            chunk_size=settings.chunk_size,
+            policy=settings.eviction_policy,
+            timeout=settings.timeout,
+        )
+        self.cache = Cache(config, self, time.monotonic())
+        self.cache.recover(files, time.monotonic())
+        self._tick()
+
+    def send(self, peer: int, message: Message) -> None:
+        self.peers[peer](message)
+
+    def submit(self, op: Op) -> None:
+        self.runners[op.queue].submit(op)
+
+    def move(self, source: int, target: int, size: int) -> None:
+        self.pool.move(source, target, size)
+
+    def record(self, arrived: float, prompt: int, output: int, links: list[bytes], per: int) -> None:
+        if self._recorder is not None:
+            self._recorder.add(arrived, prompt, output, links, per)
+
+    def advance_soon(self) -> None:
+        """Once, after all that is readable now has been handled."""
+        if not self._advancing:
+            self._advancing = True
+            self._loop.call_soon(self._advance)
+
+    async def clear(self, choice: str) -> dict[str, Any]:
+        if choice not in _CLEARS:
+            raise UserError(f"There is no tier {choice[:40]!r}: choose ram, disk, remote or all")
+        if choice == "remote" and self.remote is None:
+            raise UserError("This server has no remote tier: it was started without --remote")
+        tiers, storage = _CLEARS[choice], self.cache.storage
+        if choice == "ram":
+            await self.flush()
+        self.cache.clear(tiers)
+        self.advance_soon()
+        await _until(lambda: not storage.disks.deleting and not self._voided_writes())
+        if "remote" in tiers and self.remote is not None:
+            try:
+                await asyncio.to_thread(self.remote.wipe)
+            except Exception as error:
+                problem = self.remote.describe(error)
+                raise UserError(f"The remote was not cleared ({problem}). Try again.") from None
+            self.cache.clear(["remote"])  # lookups may have seen entries that have gone since
+        return {"cleared": list(tiers)}
+
+    async def flush(self) -> None:
+        """Wait a while for the lower tiers to get what is on its way to them."""
+        storage = self.cache.storage
+        await _until(lambda: not (storage.disks.pending or (storage.remote and storage.remote.pending)))
+
+    async def close(self) -> None:
+        await self.flush()
+        if self._recorder is not None:
+            self._recorder.close()
+
+    def _voided_writes(self) -> bool:
+        running = (op for queue in self.cache.storage.queues for op in queue.running)
+        return any(op.void and isinstance(op, Write) for op in running)
+
+    def _finish(self, op: Op) -> None:
+        self.cache.finish(op, time.monotonic())
+        self.advance_soon()
+
+    def _advance(self) -> None:
+        self._advancing = False
+        self.cache.advance(time.monotonic())
+
+    def _tick(self) -> None:
+        self._loop.call_later(TICK_SECONDS, self._tick)
+        self.cache.tick(time.monotonic())
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.005)
+
+
+def _open_disks(settings: Settings, gid: int) -> list[Disk]:
+    disks, errors = [], []
+    for directory in settings.disk:
+        try:
+            disks.append(Disk(directory, settings.disk_direct, settings.disk_bandwidth, gid))
+        except DiskInUseError:
+            raise
+        except UserError as error:
+            errors.append(error)
+    if errors and not disks:
+        raise errors[0]
+    for failure in errors:
+        log.warning("Going on with the other disks. %s", failure)
+    return disks
+
+
+def _half_of_free_space(disks: list[Disk], files: list[tuple[int, Blob, float]]) -> int:
+    """Our own files count as free, so that the quota is the same after a restart."""
+    systems = {os.stat(disk.name).st_dev: os.statvfs(disk.name) for disk in disks}
+    free = sum(system.f_bavail * system.f_frsize for system in systems.values())
+    return (free + sum(file_bytes(blob.size) for _, blob, _ in files)) // 2
