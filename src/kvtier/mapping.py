@@ -19,5 +19,7 @@ def map_pool(fd: int, size: int) -> tuple[mmap.mmap, int]:
 
 def populate(address: int, size: int) -> bool:
     """Fault the pages in, without holding the GIL. False before Linux 5.14."""
-    result: int = _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
+    result: int = _libc.madvise(
+        ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE
+    )
     return result == 0

@@ -122,7 +122,11 @@ def to_environment(settings: Settings) -> dict[str, str]:
     """Variables from which `load_settings` gives these settings again."""
     return {
         ENV_PREFIX + name.upper(): (
-            ":".join(value) if name == "disk" else f"{value}B" if name in SIZE_FIELDS else str(value)
+            ":".join(value)
+            if name == "disk"
+            else f"{value}B"
+            if name in SIZE_FIELDS
+            else str(value)
         )
         for name, value in msgspec.structs.asdict(settings).items()
         if value not in (None, ())
@@ -151,7 +155,9 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
         if variable in known:
             values[known[variable]] = value.split(":") if known[variable] == "disk" else value
         elif not (_SERVICE_LINK.fullmatch(variable) or value.startswith("tcp://")):
-            raise UserError(f"Unknown variable {variable}: did you mean {suggest(variable, known)}?")
+            raise UserError(
+                f"Unknown variable {variable}: did you mean {suggest(variable, known)}?"
+            )
     return values
 
 

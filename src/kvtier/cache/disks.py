@@ -93,7 +93,9 @@ class Disks:
         if waiting and not any(self._writable(queue, now) for queue in self.queues):
             waiting.clear()  # they are offered again when they are next used
         for queue in self.queues:
-            if self._doomed[queue.number] and not any(map(_is_delete, queue.running | queue.overdue)):
+            if self._doomed[queue.number] and not any(
+                map(_is_delete, queue.running | queue.overdue)
+            ):
                 queue.start(Delete(self._take_doomed(queue), queue=queue.number, started=now))
 
     def finish(self, op: Write | Delete, now: float) -> None:

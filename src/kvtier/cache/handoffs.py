@@ -34,7 +34,9 @@ class Handoffs:
             for strand, first in zip(shape.strands, firsts, strict=True):
                 if position >= first:
                     parent = shape.parent_key(strand.part, link, after)
-                    chunk = self._storage.index.claim(link + strand.part, strand.size, parent, visit)
+                    chunk = self._storage.index.claim(
+                        link + strand.part, strand.size, parent, visit
+                    )
                     chunk.remote_until = 0  # a decoder elsewhere depends on it, so make sure
                     (lease.tail if position == len(links) - 1 else lease.chunks).append(chunk)
         self.leases[lookup.offers] = lease

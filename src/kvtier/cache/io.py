@@ -77,7 +77,9 @@ class Outside(Protocol):
 
     def move(self, source: int, target: int, size: int) -> None: ...
 
-    def record(self, arrived: float, prompt: int, output: int, links: list[bytes], per: int) -> None:
+    def record(
+        self, arrived: float, prompt: int, output: int, links: list[bytes], per: int
+    ) -> None:
         """Note a finished request in the trace; `per` is the tokens of a link."""
 
 

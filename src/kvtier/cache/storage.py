@@ -9,8 +9,18 @@ from kvtier.cache.chunk import Chunk, Slot
 from kvtier.cache.disks import Disks
 from kvtier.cache.eviction import POLICIES
 from kvtier.cache.index import Index
-from kvtier.cache.io import REMOTE_QUEUE, Blob, Delete, Op, Outcome, Outside, Probe, Queue
-from kvtier.cache.io import Read, Write
+from kvtier.cache.io import (
+    REMOTE_QUEUE,
+    Blob,
+    Delete,
+    Op,
+    Outcome,
+    Outside,
+    Probe,
+    Queue,
+    Read,
+    Write,
+)
 from kvtier.cache.ledger import Ledger, Reason
 from kvtier.cache.ram import Ram
 from kvtier.cache.remote import PROBE_SECONDS, Remote

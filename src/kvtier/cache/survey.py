@@ -91,4 +91,6 @@ class Survey:
 
     def _window_level(self, hit: int) -> int:
         windows = zip(self._windowed, self._firsts(hit), strict=True)
-        return max((max(levels[first:hit], default=RAM) for (_, levels), first in windows), default=RAM)
+        return max(
+            (max(levels[first:hit], default=RAM) for (_, levels), first in windows), default=RAM
+        )

@@ -14,8 +14,17 @@ from kvtier.cache.sizing import Sizing
 from kvtier.cache.storage import Config, Storage
 from kvtier.cache.survey import Survey
 from kvtier.cache.ticket import Ticket
-from kvtier.protocol import ABSENT, DISK, MAX_OPEN, RAM, Close, Found, Lookup
-from kvtier.protocol import ProtocolError, Started
+from kvtier.protocol import (
+    ABSENT,
+    DISK,
+    MAX_OPEN,
+    RAM,
+    Close,
+    Found,
+    Lookup,
+    ProtocolError,
+    Started,
+)
 
 _WORKERS_SECONDS = 1.0  # after a restart, workers reconnect a moment later than their scheduler
 _PROBE_AGAIN_SECONDS = 0.02

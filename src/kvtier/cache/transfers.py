@@ -76,7 +76,10 @@ class Transfers:
         if isinstance(request, protocol.Load):
             if ticket is not None:
                 job.order = (LOADING, ticket.lookup.priority, ticket.arrival)
-            job.stream, job.patience = Stream(worker.engine.id, job.order, job.chunks), request.patience
+            job.stream, job.patience = (
+                Stream(worker.engine.id, job.order, job.chunks),
+                request.patience,
+            )
             self._planner.add(job.stream)
             bisect.insort(self.loads, job, key=lambda load: load.order)
         else:

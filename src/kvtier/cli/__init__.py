@@ -11,7 +11,10 @@ from kvtier.cli import bench, clear, doctor, explain, run, serve, simulate, stat
 from kvtier.errors import UserError
 
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 app.command()(serve.serve)
 app.command("server", hidden=True)(serve.serve)

@@ -46,11 +46,15 @@ def _flag(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
     if field.name in ("disk_direct", "autostart"):
         return _option(field.name, bool, help=text)
     metavar = "SIZE" if field.name in SIZE_FIELDS else field.name.rpartition("_")[2].upper()
-    return _option(field.name, list[str] if field.name == "disk" else str, help=text, metavar=metavar)
+    return _option(
+        field.name, list[str] if field.name == "disk" else str, help=text, metavar=metavar
+    )
 
 
 def _option(name: str, kind: Any, **details: Any) -> inspect.Parameter:
     flag = name.replace("_", "-")
     spelling = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
     annotation = Annotated[kind | None, typer.Option(spelling, show_default=False, **details)]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

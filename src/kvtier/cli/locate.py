@@ -29,7 +29,10 @@ class Server:
         self._over_http = bool(host or port or by_port) and not path
 
     def ask(self, command: Command) -> Any:
-        if len(command.argument.encode(errors="replace")) > 512 or not command.argument.isprintable():
+        if (
+            len(command.argument.encode(errors="replace")) > 512
+            or not command.argument.isprintable()
+        ):
             raise UserError(f"{command.argument[:40]!r} is too long, or has control characters")
         if self._over_http:
             return _ask_over_http(self._settings, command)

@@ -42,7 +42,9 @@ def _tiers(status: Status, earlier: Status | None) -> Table:
                 moved.append(f"{format_size(total / seconds)}/s")
             else:
                 moved.append(format_size(total) if queues else "")
-        sizes = [format_size(tier[f]) if f in tier else "" for f in ("used_bytes", "capacity_bytes")]
+        sizes = [
+            format_size(tier[f]) if f in tier else "" for f in ("used_bytes", "capacity_bytes")
+        ]
         counts = [f"{tier[f]:,}" if f in tier else "" for f in ("chunks", "pending_writes")]
         depth = str(sum(queue["depth"] for queue in queues)) if queues else ""
         table.add_row(name, *sizes, *counts, depth, *moved)

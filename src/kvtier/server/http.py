@@ -25,7 +25,9 @@ def bind(settings: Settings) -> socket.socket:
     host, port = settings.http_host, settings.http_port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, DEFAULT_HTTP_PORT if port is None else port), family=family)
+        return socket.create_server(
+            (host, DEFAULT_HTTP_PORT if port is None else port), family=family
+        )
     except (OSError, ValueError, TypeError) as error:
         if port is None and getattr(error, "errno", None) == errno.EADDRINUSE:
             log.warning("Port %d is taken, so HTTP gets a free one", DEFAULT_HTTP_PORT)

@@ -69,7 +69,9 @@ class Node:
     def move(self, source: int, target: int, size: int) -> None:
         self.pool.move(source, target, size)
 
-    def record(self, arrived: float, prompt: int, output: int, links: list[bytes], per: int) -> None:
+    def record(
+        self, arrived: float, prompt: int, output: int, links: list[bytes], per: int
+    ) -> None:
         if self._recorder is not None:
             self._recorder.add(arrived, prompt, output, links, per)
 
@@ -102,7 +104,9 @@ class Node:
     async def flush(self) -> None:
         """Wait a while for the lower tiers to get what is on its way to them."""
         storage = self.cache.storage
-        await _until(lambda: not (storage.disks.pending or (storage.remote and storage.remote.pending)))
+        await _until(
+            lambda: not (storage.disks.pending or (storage.remote and storage.remote.pending))
+        )
 
     async def close(self) -> None:
         await self.flush()

@@ -38,7 +38,9 @@ class S3(RemoteBackend):
             nearest = suggest(option, _OPTIONS)
             raise UserError(f"Unknown option {option!r} in the remote URL: is it {nearest!r}?")
         if parts.username or parts.password:
-            raise UserError("Give S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, not the URL")
+            raise UserError(
+                "Give S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, not the URL"
+            )
         credentials = _credentials()
         self.name = without_credentials(url)
         self.secrets = tuple(credentials.values())
@@ -97,7 +99,9 @@ class S3(RemoteBackend):
         def upload(blob: Blob) -> None:
             if not self._exists(blob.key):
                 slot = pool[blob.offset : blob.offset + blob.size]
-                self._store.put(_path(blob.key), header_for(blob.key, slot) + slot, use_multipart=False)
+                self._store.put(
+                    _path(blob.key), header_for(blob.key, slot) + slot, use_multipart=False
+                )
 
         # The slots are reused once this returns, so all uploads end before an error is raised.
         errors = [future.exception() for future in [self._uploads.submit(upload, b) for b in blobs]]

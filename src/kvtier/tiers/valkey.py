@@ -30,7 +30,9 @@ class Valkey(RemoteBackend):
             nearest = suggest(option, _OPTIONS)
             raise UserError(f"Unknown option {option!r} in the remote URL: is it {nearest!r}?")
         if not re.fullmatch(r"/?\d*", parts.path):
-            raise UserError("A Valkey URL's path is a database number. For a prefix add ?prefix=NAME")
+            raise UserError(
+                "A Valkey URL's path is a database number. For a prefix add ?prefix=NAME"
+            )
         self.name = without_credentials(url)
         self.secrets = (parts.password or "", unquote(parts.password or ""))
         self._prefix = f"{options.pop('prefix', 'kvtier')}:v{FORMAT}:"
