@@ -1,0 +1,2 @@
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, help="Run the seeded simulation with this many seeds.")
