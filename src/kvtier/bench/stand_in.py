@@ -1,0 +1,140 @@
+"""An engine without a model: its KV is an array, and it moves that as a real engine would."""
+
+import itertools
+import os
+import time
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier import keys, protocol
+from kvtier.client import Client, wait_for
+from kvtier.device.base import Device
+from kvtier.device.cpu import Cpu
+from kvtier.device.layout import Layout, Pages
+from kvtier.device.shard import Shard
+from kvtier.errors import UserError
+from kvtier.geometry import Geometry, Group
+
+_PATIENCE_SECONDS = 30.0
+_PAGE_BYTES = 4096
+
+
+def links_of(name: str, count: int) -> list[bytes]:
+    """The links of a prompt. The same name gives the same ones."""
+    return [keys.link(name.encode(), number.to_bytes(8)) for number in range(count)]
+
+
+def aligned_bytes(*shape: int) -> NDArray[np.uint8]:
+    """Resident and page-aligned, as an engine's KV is."""
+    size = int(np.prod(shape))
+    spare = np.ones(size + _PAGE_BYTES, np.uint8)
+    return spare[-spare.ctypes.data % _PAGE_BYTES :][:size].reshape(shape)
+
+
+class StandIn:
+    """`kv` is indexed by layer, block and byte, unless the KV is given as `pages` on a `device`.
+
+    A call's chunks take `blocks` in turn: by default, those from 0 on.
+    """
+
+    def __init__(
+        self,
+        socket: str | os.PathLike[str],
+        *,
+        layers: int = 2,
+        blocks: int = 64,
+        block_tokens: int = 128,
+        page_bytes: int = 4096,
+        name: str = "stand-in",
+        device: Device | None = None,
+        pages: Sequence[Pages] = (),
+    ) -> None:
+        if not pages:
+            self.kv = aligned_bytes(layers, blocks, page_bytes)
+            pages = [Pages(layer.ctypes.data, page_bytes, page_bytes) for layer in self.kv]
+        layout, groups = Layout([pages], blocks), (Group(block_tokens),)
+        engine, socket = f"{name}-{os.urandom(4).hex()}", os.fspath(socket)
+        part = keys.part({"stand-in": [block_tokens, *(page.size for page in pages)]})
+        worker = protocol.WorkerHello(engine, 0, (protocol.Part(part, layout.block_bytes[0]),))
+        hello = protocol.SchedulerHello(engine, name, "stand-in", "kv_both", {}, groups, 1)
+        self._numbers = itertools.count()
+        self.ticket = 0  # the latest
+        self.client = Client(socket, hello)
+        self.shard = Shard(socket, worker, layout, device or Cpu())
+        try:
+            welcome = self._receive(protocol.Welcome)
+        except UserError:
+            self.close()
+            raise
+        assert isinstance(welcome, protocol.Welcome)
+        self.chunk_tokens = Geometry.fit(groups, welcome.chunk_size).chunk_tokens
+        self.chunk_blocks = self.chunk_tokens // block_tokens
+        self.chunk_bytes = self.chunk_blocks * layout.block_bytes[0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.shard.stop()
+        self.client.close()
+
+    def look_up(self, links: list[bytes], request_id: str = "") -> protocol.Found:
+        """Ends the previous request and opens a ticket for a new one."""
+        self.end_request()
+        self.ticket = next(self._numbers) + 1
+        tokens = len(links) * self.chunk_tokens + 1
+        lookup = protocol.Lookup(self.ticket, links, request_id=request_id, prompt_tokens=tokens)
+        self.client.send(lookup)
+        while True:
+            found = self._receive(protocol.Found)
+            if isinstance(found, protocol.Found) and found.ticket == self.ticket:
+                return found
+
+    def end_request(self) -> None:
+        self.client.send(protocol.Close(self.ticket))
+
+    def store(self, links: list[bytes], blocks: Sequence[int] | None = None) -> int:
+        """How many of the chunks the server now has."""
+        return self._run(
+            protocol.Store(next(self._numbers), self.ticket, self.pieces(links, blocks))
+        )
+
+    def load(self, links: list[bytes], blocks: Sequence[int] | None = None) -> int:
+        """How many of the leading chunks arrived."""
+        return self._run(
+            protocol.Load(next(self._numbers), self.ticket, self.pieces(links, blocks))
+        )
+
+    def pieces(self, links: list[bytes], blocks: Sequence[int] | None) -> list[protocol.Piece]:
+        per = self.chunk_blocks
+        table = list(range(len(links) * per) if blocks is None else blocks)
+        return [
+            protocol.Piece(0, link, table[n * per : (n + 1) * per], links[n - 1] if n else None)
+            for n, link in enumerate(links)
+        ]
+
+    def _run(self, transfer: protocol.Transfer) -> int:
+        self.shard.start([transfer])
+        while not (finished := self.shard.take_finished()):
+            time.sleep(0.0002)
+        return finished[0].copied
+
+    def _receive(self, kind: type[protocol.Message]) -> protocol.Message:
+        """The newest message of this kind among the next to arrive."""
+        client, deadline = self.client, time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            messages = client.poll(expecting=True)
+            if client.wire is None or client.silent:
+                break
+            client.wire.drop_fd()
+            for message in reversed(messages):
+                if isinstance(message, kind):
+                    return message
+            wait_for(client.wire, 0.1)
+        raise UserError(f"No kvtier server answers at {client.path!r}")

@@ -1,0 +1,98 @@
+"""Where a block's bytes are on the device, and where they go in a slot.
+
+A slot holds its blocks one after another, each as the pages of all its layers.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier.errors import UserError
+from kvtier.protocol import SKIP, Piece
+
+Addresses = NDArray[np.int64]
+
+
+class Pages(NamedTuple):
+    """One layer's share of every block: `size` bytes at `address + block * stride`."""
+
+    address: int
+    stride: int
+    size: int
+
+    @classmethod
+    def of(
+        cls, address: int, shape: Sequence[int], strides: Sequence[int], item: int, blocks: int
+    ) -> "Pages":
+        """From a tensor whose first axis counts blocks, or equal parts of blocks."""
+        parts, rest = divmod(shape[0], blocks)
+        axes = [(stride, size) for size, stride in zip(shape[1:], strides[1:], strict=True)]
+        extent = 1
+        for stride, size in sorted([*axes, (strides[0], parts)]):
+            if size > 1 and stride != extent:
+                extent = 0
+                break
+            extent *= size
+        if rest or not extent or (blocks > 1 and strides[0] * parts < extent):
+            raise UserError(
+                f"kvtier cannot copy KV of shape {tuple(shape)} and strides {tuple(strides)} in "
+                f"{blocks} blocks, because a block's bytes are not in one piece. "
+                "Set VLLM_KV_CACHE_LAYOUT to LBNHC, LBHNC, BLNHC or BLHNC."
+            )
+        return cls(address, strides[0] * parts * item, extent * item)
+
+
+class Copies(NamedTuple):
+    device: Addresses
+    pool: Addresses
+    sizes: Addresses
+
+
+class Layout:
+    def __init__(self, groups: Sequence[Sequence[Pages]], blocks: int) -> None:
+        self.groups = [_joined(layers) for layers in groups]
+        self.block_bytes = [sum(pages.size for pages in group) for group in self.groups]
+        self._blocks = blocks
+        self._columns = [np.array(group, np.int64).reshape(-1, 3).T for group in self.groups]
+
+    def plan(self, pieces: Sequence[Piece], offsets: Sequence[int], pool_address: int) -> Copies:
+        by_group: dict[int, list[tuple[list[int], int]]] = {}
+        for piece, offset in zip(pieces, offsets, strict=True):
+            if offset != SKIP:
+                by_group.setdefault(piece.group, []).append((piece.blocks, pool_address + offset))
+        plans = [self._plan_group(group, slots) for group, slots in by_group.items()]
+        if len(plans) == 1:
+            return plans[0]
+        nothing = Copies(*np.empty((3, 0), np.int64))
+        return Copies(*map(np.concatenate, zip(nothing, *plans, strict=True)))
+
+    def _plan_group(self, group: int, slots: list[tuple[list[int], int]]) -> Copies:
+        addresses, strides, sizes = self._columns[group]
+        block_bytes = self.block_bytes[group]
+        counts = np.array([len(blocks) for blocks, _ in slots])
+        blocks = np.fromiter(chain.from_iterable(blocks for blocks, _ in slots), np.int64)
+        if blocks.min() < SKIP or blocks.max() >= self._blocks:
+            raise IndexError(f"a block is not among the device's {self._blocks}")
+        starts = np.array([slot for _, slot in slots]) - (counts.cumsum() - counts) * block_bytes
+        places = starts.repeat(counts) + np.arange(len(blocks)) * block_bytes
+        wanted = blocks != SKIP
+        return Copies(
+            (blocks[wanted, None] * strides + addresses).ravel(),
+            (places[wanted, None] + (sizes.cumsum() - sizes)).ravel(),
+            np.tile(sizes, wanted.sum()),
+        )
+
+
+def _joined(layers: Sequence[Pages]) -> list[Pages]:
+    """Layers that share a tensor count once, and neighbours within a block become one copy."""
+    joined: list[Pages] = []
+    for pages in dict.fromkeys(layers):
+        last = joined[-1] if joined else None
+        if last and (last.address + last.size, last.stride) == (pages.address, pages.stride):
+            joined[-1] = last._replace(size=last.size + pages.size)
+        else:
+            joined.append(pages)
+    return joined
