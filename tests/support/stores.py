@@ -1,0 +1,248 @@
+"""Real remote stores on loopback. Entering a `with` block starts one in the folder given.
+
+Each has `url` for --remote and `env` for the server. `kill()` ends it, `start()` brings it back
+on the same address, and `freeze()` leaves its connections open and unanswered until `thaw()`.
+`names`, `get`, `put` and `delete` reach its entries without going through kvtier.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+import valkey
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
+from kvtier.bench.processes import HOST, Process, free_port, wait_until
+
+_INSTALLED = (Path(sys.prefix, "servers/bin"), Path(__file__).parents[2] / ".venv/servers/bin")
+
+
+def program(name):
+    for folder in (None, *_INSTALLED):
+        if path := shutil.which(name, path=folder):
+            return path
+    (pytest.fail if os.getenv("CI") else pytest.skip)(
+        f"{name} is missing. To get it, run: "
+        "micromamba create -p .venv/servers -c conda-forge valkey-server seaweedfs"
+    )
+
+
+class Store:
+    def __init__(self, url, processes, env=None):
+        self.url, self.processes, self.env = url, processes, env or {}
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.kill()
+            raise
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        for process in self.processes:
+            process.start()
+        wait_until(self._answers, f"{self.processes[0].log} to say that it is ready", 60)
+        return self
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+
+    def freeze(self):
+        for process in self.processes:
+            os.kill(process.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        for process in self.processes:
+            os.kill(process.pid, signal.SIGCONT)
+
+    def _answers(self):
+        for process in self.processes:
+            process.check_alive()
+        with suppress(OSError, valkey.ValkeyError, BaseError):
+            return self._is_ready()
+        return False
+
+
+class Valkey(Store):
+    """It saves nothing, so it starts again empty. `clients` has one for each node."""
+
+    nodes = 1
+
+    def __init__(self, folder, password=None, tls=False):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.ports = [free_port() for _ in range(self.nodes)]
+        common = [program("valkey-server"), "--bind", HOST, "--dir", str(folder), "--save", ""]
+        common += ["--requirepass", password] if password else []
+        options, query = {"password": password}, ""
+        if tls:
+            certificate, key = _self_signed(folder)
+            common += ["--port", "0", "--tls-auth-clients", "no", "--tls-cluster", "yes"]
+            common += ["--tls-cert-file", certificate, "--tls-key-file", key]
+            common += ["--tls-ca-cert-file", certificate]
+            options |= {"ssl": True, "ssl_ca_certs": certificate}
+            query = f"?ssl_ca_certs={certificate}"
+        processes = [
+            Process(
+                [*common, "--tls-port" if tls else "--port", str(port), *self._flags(port)],
+                port,
+                folder / f"valkey-{port}.log",
+            )
+            for port in self.ports
+        ]
+        self.clients = [valkey.Valkey(HOST, port, **options) for port in self.ports]
+        login = f":{quote(password, safe='')}@" if password else ""
+        super().__init__(f"valkey{'s' * tls}://{login}{HOST}:{self.ports[0]}{query}", processes)
+
+    def names(self):
+        return sorted(name.decode() for client in self.clients for name in client.keys())
+
+    def get(self, name):
+        return self.command("GET", name)
+
+    def put(self, name, value):
+        self.command("SET", name, value)
+
+    def delete(self, name):
+        self.command("DEL", name)
+
+    def command(self, *words):
+        """Run it on the node that has its key."""
+        for client in self.clients[:-1]:
+            try:
+                return client.execute_command(*words)
+            except valkey.ResponseError as error:
+                if "MOVED" not in str(error):
+                    raise
+        return self.clients[-1].execute_command(*words)
+
+    def _flags(self, port):
+        return []
+
+    def _is_ready(self):
+        return self.clients[0].ping()
+
+
+class Cluster(Valkey):
+    """Three primaries."""
+
+    nodes = 3
+
+    def __init__(self, folder, password=None, tls=False):
+        self._bus_ports = {}
+        self._formed = False
+        super().__init__(folder, password, tls)
+
+    def _flags(self, port):
+        self._bus_ports[port] = bus = free_port()
+        flags = f"--cluster-enabled yes --cluster-port {bus} --cluster-config-file {port}.conf"
+        return flags.split()
+
+    def _is_ready(self):
+        if not self._formed and all(client.ping() for client in self.clients):
+            for n, client in enumerate(self.clients):
+                slots = 16384 * n // self.nodes, 16384 * (n + 1) // self.nodes - 1
+                client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+                client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", n + 1)
+            for n, client in enumerate(self.clients):
+                for port in self.ports[:n]:
+                    client.execute_command("CLUSTER", "MEET", HOST, port, self._bus_ports[port])
+            self._formed = True
+        return all(
+            b"cluster_state:ok" in c.execute_command("CLUSTER", "INFO") for c in self.clients
+        )
+
+
+class S3(Store):
+    """SeaweedFS with one bucket. Names are relative to the bucket; kvtier's begin with `cache/`."""
+
+    KEY, SECRET = "kvtier-test-key", "kvtier-test-secret"
+
+    def __init__(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        credentials = [{"accessKey": self.KEY, "secretKey": self.SECRET}]
+        identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        services = ("master", "volume", "filer", "s3")
+        ports = {f"{name}.port{kind}": free_port() for name in services for kind in ("", ".grpc")}
+        flags = ports | {
+            "dir": folder,
+            "ip": HOST,
+            "ip.bind": HOST,
+            "master.telemetry": "false",
+            "master.peers": "none",
+            "master.resumeState": "false",  # or a restart waits out an election
+            "master.volumeSizeLimitMB": 256,
+            "volume.max": 64,
+            "volume.minFreeSpace": 0,
+            "s3": "true",
+            "s3.config": folder / "s3.json",
+            "s3.port.iceberg": 0,
+        }
+        command = [program("weed"), "-logtostderr", "server"]
+        command += [f"-{flag}={value}" for flag, value in flags.items()]
+        self._ports = ports
+        self.endpoint = f"http://{HOST}:{ports['s3.port']}"
+        self.client = S3Store(
+            "bucket",
+            endpoint=self.endpoint,
+            access_key_id=self.KEY,
+            secret_access_key=self.SECRET,
+            client_options={"allow_http": True},
+            retry_config={"max_retries": 0},
+        )
+        super().__init__(
+            f"s3://bucket/cache?endpoint={self.endpoint}",
+            [Process(command, ports["s3.port"], folder / "weed.log")],
+            {"AWS_ACCESS_KEY_ID": self.KEY, "AWS_SECRET_ACCESS_KEY": self.SECRET, "NO_PROXY": HOST},
+        )
+
+    def kill(self):
+        super().kill()
+        for port in self._ports.values():
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
+
+    def names(self):
+        return sorted(entry["path"] for entry in self.client.list().collect())
+
+    def get(self, name):
+        return bytes(self.client.get(name).bytes())
+
+    def put(self, name, value):
+        self.client.put(name, value)
+
+    def delete(self, name):
+        self.client.delete(name)
+
+    def _is_ready(self):
+        # To SeaweedFS a bucket is a folder of its filer's.
+        bucket = f"http://{HOST}:{self._ports['filer.port']}/buckets/bucket/"
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with suppress(urllib.error.HTTPError):
+            opener.open(urllib.request.Request(bucket, method="POST"), timeout=5).close()
+        self.put("ready", bytes(4096))
+        self.delete("ready")
+        return True
+
+
+def _self_signed(folder):
+    certificate, key = str(folder / "certificate.pem"), str(folder / "key.pem")
+    command = [program("openssl"), "req", "-x509", "-nodes", "-subj", "/CN=kvtier-test"]
+    command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]
+    command += ["-addext", f"subjectAltName=IP:{HOST}", "-out", certificate, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return certificate, key
