@@ -6,6 +6,9 @@ from kvtier.cache.chunk import Slot
 
 PAGE_BYTES = 4096
 _MOST_MOVED_PER_BYTE = 4
+_MOST_MOVED_AS_LAST_RESORT = 32
+
+Move = Callable[[int, int, int], None]
 
 
 def padded(size: int) -> int:
@@ -23,6 +26,7 @@ class Allocator:
         self._hole_starts: dict[int, int] = {}  # end -> start
         self._by_size: dict[int, dict[int, None]] = {}
         self._last_hole = 0
+        self._free_bytes = 0
         for start in range(0, pool_bytes, segment_bytes):
             self._add_hole(start, min(segment_bytes, pool_bytes - start))
 
@@ -42,12 +46,21 @@ class Allocator:
         del self.slots[slot.offset]
         self._join(slot.offset, slot.size)
 
-    def gather(self, size: int, move: Callable[[int, int, int], None]) -> bool:
-        """Grow the newest hole to `size` by sliding unpinned slots over it, if that is cheap."""
+    def gather(self, size: int, move: Move, last_resort: bool = False) -> bool:
+        """Grow a hole to `size` by sliding unpinned slots over it, if that is cheap."""
         size = padded(size)
-        start = self._last_hole
-        if start not in self._holes:
+        if self._free_bytes < size:
             return False
+        if last_resort:
+            starts, most = list(self._holes), _MOST_MOVED_AS_LAST_RESORT * size
+        else:
+            # Older holes take turns beside the newest, so that none is stranded for good.
+            oldest = next(iter(self._holes))
+            self._holes[oldest] = self._holes.pop(oldest)
+            starts, most = [self._last_hole, oldest], _MOST_MOVED_PER_BYTE * size
+        return any(self._grow(start, size, most, move) for start in starts if start in self._holes)
+
+    def _grow(self, start: int, size: int, most_moved: int, move: Move) -> bool:
         gathered, moved, position, sliding = 0, 0, start, []
         while gathered < size:
             if position > start and position % self._segment_bytes == 0:
@@ -57,7 +70,7 @@ class Allocator:
                 position += hole
                 continue
             slot = self.slots.get(position)
-            if slot is None or slot.pins or moved + slot.size > _MOST_MOVED_PER_BYTE * size:
+            if slot is None or slot.pins or moved + slot.size > most_moved:
                 return False
             sliding.append(slot)
             moved += slot.size
@@ -83,11 +96,13 @@ class Allocator:
 
     def _add_hole(self, start: int, size: int) -> None:
         self._holes[start] = size
+        self._free_bytes += size
         self._hole_starts[start + size] = start
         self._by_size.setdefault(size, {})[start] = None
 
     def _take_hole(self, start: int) -> int:
         size = self._holes.pop(start)
+        self._free_bytes -= size
         del self._hole_starts[start + size]
         self._by_size[size].pop(start, None)
         if not self._by_size[size]:

@@ -1,5 +1,6 @@
 """The cache as a state machine: messages, finished I/O and ticks go in."""
 
+import math
 from collections.abc import Collection, Iterable
 
 from kvtier import protocol
@@ -15,6 +16,7 @@ from kvtier.protocol import MAX_PIECES, Message, ProtocolError
 
 TICK_SECONDS = 0.05
 _CALIBRATION_READS = 2
+_MOST_CHUNK_TOKENS = 1 << 24
 
 
 class Cache:
@@ -110,6 +112,9 @@ class Cache:
     def _greet(self, peer: int, hello: protocol.Hello, now: float) -> None:
         if peer in self._schedulers or peer in self.workers:
             raise ProtocolError("a second hello")
+        groups = hello.groups if isinstance(hello, protocol.SchedulerHello) else ()
+        if math.lcm(*(group.block_tokens for group in groups)) > _MOST_CHUNK_TOKENS:
+            raise ProtocolError("block sizes that no chunk can hold whole")
         engine = self.engines.setdefault(hello.engine, Engine(hello.engine))
         if isinstance(hello, protocol.WorkerHello):
             self.workers[peer] = Worker(peer, engine, hello)

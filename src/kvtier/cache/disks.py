@@ -16,6 +16,7 @@ WRITE_DEPTH = 3
 _YIELD_TO_READS_SECONDS = 0.5
 _FULL_SECONDS = 60.0
 _DELETE_BATCH = 512
+_DELETE_AGAIN_SECONDS = 2.0
 
 
 def file_bytes(size: int) -> int:
@@ -40,7 +41,9 @@ class Disks:
         self._ledger = ledger
         self._writing: set[Chunk] = set()
         self._doomed: list[list[Blob]] = [[] for _ in range(count)]  # not yet given to a thread
-        self._deleting: Counter[bytes] = Counter()
+        self._undeleted: list[tuple[int, Blob]] = []  # their deletion failed, and is tried again
+        self._retry_at = 0.0
+        self._deleting: Counter[tuple[int, bytes]] = Counter()
         self._room = (0, 0.0)  # what the file system had room for when it filled, and until when
         self._turn = 0
 
@@ -49,8 +52,14 @@ class Disks:
         return len(self._ram.for_disk) + len(self._writing)
 
     @property
-    def deleting(self) -> bool:
-        return bool(self._deleting)
+    def deleting(self) -> int:
+        """Files that are to go."""
+        return len(self._deleting)
+
+    @property
+    def undeleted(self) -> int:
+        """Of those, the ones that wait for another try."""
+        return len(self._undeleted)
 
     def recover(self, files: Iterable[tuple[int, Blob, float]], now: float) -> None:
         """Index the files that an earlier server left, given with their disk and their age."""
@@ -85,13 +94,18 @@ class Disks:
         waiting = self._ram.for_disk
         while waiting and (queue := self._queue_for_write(now)):
             chunk = next(iter(waiting))
-            if chunk.key in self._deleting and self._ram.write_lag(now) < WRITE_LAG_SECONDS:
+            clash = (queue.number, chunk.key) in self._deleting  # the new file could be deleted
+            if clash and self._ram.write_lag(now) < WRITE_LAG_SECONDS:
                 break
             del waiting[chunk]
-            if chunk.key not in self._deleting:  # or deleting the old file could take the new one
+            if not clash:
                 self._write(chunk, queue, now)
         if waiting and not any(self._writable(queue, now) for queue in self.queues):
             waiting.clear()  # they are offered again when they are next used
+        if self._undeleted and now >= self._retry_at:
+            for disk, blob in self._undeleted:
+                self._doomed[disk].append(blob)
+            self._undeleted.clear()
         for queue in self.queues:
             if self._doomed[queue.number] and not any(
                 map(_is_delete, queue.running | queue.overdue)
@@ -99,10 +113,14 @@ class Disks:
                 queue.start(Delete(self._take_doomed(queue), queue=queue.number, started=now))
 
     def finish(self, op: Write | Delete, now: float) -> None:
-        for blob in op.evicted:
-            self._deleting[blob.key] -= 1
-            if not self._deleting[blob.key]:
-                del self._deleting[blob.key]
+        if op.evicted and op.outcome is Outcome.ERROR:
+            self._undeleted += [(op.queue, blob) for blob in op.evicted]
+            self._retry_at = now + _DELETE_AGAIN_SECONDS
+        else:
+            for name in [(op.queue, blob.key) for blob in op.evicted]:
+                self._deleting[name] -= 1
+                if not self._deleting[name]:
+                    del self._deleting[name]
         if isinstance(op, Delete):
             return
         queue = self.queues[op.queue]
@@ -190,7 +208,7 @@ class Disks:
 
     def _doom(self, disk: int, blob: Blob) -> None:
         self._doomed[disk].append(blob)
-        self._deleting[blob.key] += 1
+        self._deleting[disk, blob.key] += 1
 
     def _take_doomed(self, queue: Queue) -> list[Blob]:
         doomed = self._doomed[queue.number]

@@ -56,7 +56,8 @@ class Handoffs:
     def end(self, name: str) -> None:
         if lease := self.leases.pop(name, None):
             for chunk in lease.tail:
-                self._storage.ram.drop(chunk, Reason.EVICTED)
+                if not (chunk.staged or any(chunk in other.tail for other in self.leases.values())):
+                    self._storage.ram.drop(chunk, Reason.EVICTED)
             self._storage.index.release([*lease.chunks, *lease.tail])
 
     def expire(self, now: float) -> None:

@@ -63,6 +63,7 @@ class Index:
     def __init__(self, policy: Policy, ram_bytes: int, disk_bytes: int) -> None:
         self.policy = policy
         self.chunks: dict[bytes, Chunk] = {}
+        self.losses = 0  # rises whenever a chunk that was counted on may have gone
         self.ram = Tier("ram", ram_bytes, policy.ranking(ram_bytes), _in_ram)
         self.disk = Tier("disk", disk_bytes, policy.ranking(disk_bytes), _on_disk)
 

@@ -92,8 +92,8 @@ class Planner:
         return sum(stream.unread_bytes for stream in self if stream.order < order)
 
     def read(self, now: float) -> None:
-        if self._losses != self._storage.losses:
-            self._losses = self._storage.losses
+        if self._losses != self._storage.index.losses:
+            self._losses = self._storage.index.losses
             for stream in self.staged:
                 stream.cursor = stream.head
         for stream in self.staged:

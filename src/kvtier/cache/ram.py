@@ -33,7 +33,10 @@ class Ram:
                 continue
             victim = self._victim(now, spare)
             if victim is None:
+                if self.allocator.gather(size, self._outside.move, last_resort=True):
+                    continue
                 return None
+            self._index.losses += bool(victim.claims and victim.disk is None)
             self._ledger.evictions["ram"] += 1
             self.drop(victim, Reason.EVICTED)
         self.pin(slot)

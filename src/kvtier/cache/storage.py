@@ -51,7 +51,6 @@ class Storage:
         self.disks = Disks(config.disks, budget, index, ram, ledger, outside)
         self.remote = Remote(config.remote_ttl, index, ram, outside) if config.remote_ttl else None
         self.queues = self.disks.queues + ([self.remote.queue] if self.remote else [])
-        self.losses = 0  # rises whenever a chunk that was counted on may have gone
         self._timeout = config.timeout
         self._ledger = ledger
         self._read_errors = [0] * config.disks
@@ -124,7 +123,7 @@ class Storage:
         self.queues[op.queue].finish(op, now)
         if self.remote and op.queue == REMOTE_QUEUE:
             self.remote.finish(op, now)
-            self.losses += op.outcome is Outcome.ERROR
+            self.index.losses += op.outcome is Outcome.ERROR
         elif isinstance(op, Write | Delete):
             self.disks.finish(op, now)
         if isinstance(op, Read):
@@ -143,7 +142,7 @@ class Storage:
                         self._finish_read(op, Outcome.TIMEOUT, now)
                     if self.remote and queue is self.remote.queue:
                         self.remote.give_up_on(op, now)
-                    self.losses += 1
+                    self.index.losses += 1
 
     def clear(self, tiers: Collection[str]) -> None:
         """Forget what these tiers hold, and void the I/O that would bring any of it back."""
@@ -166,7 +165,7 @@ class Storage:
                 self.ram.drop(chunk, Reason.CLEARED)
             if disk:
                 self.disks.drop(chunk, Reason.CLEARED)
-        self.losses += 1
+        self.index.losses += 1
 
     def _finish_read(self, op: Read, outcome: Outcome, now: float) -> None:
         chunk = op.chunk
@@ -176,7 +175,7 @@ class Storage:
                 self._read_errors[op.queue] = 0
             self.install(chunk, op.slot, now)
             return
-        self.losses += 1
+        self.index.losses += 1
         reason = _READ_FAILURES.get(outcome, Reason.LATE)
         if op.queue == REMOTE_QUEUE:
             chunk.remote_until = 0

@@ -18,7 +18,8 @@ class Survey:
         self._lookup = lookup
         self._count = count = len(lookup.links)
         tokens = shape.geometry.chunk_tokens
-        self.limit = count if self.tokens(count) <= lookup.limit else lookup.limit // tokens
+        useful = count if self.tokens(count) <= lookup.limit else lookup.limit // tokens
+        self.limit = min(useful, count)
         self.start = min(lookup.start, self.limit)
         find = storage.index.chunks.get
         self.keys = [[link + strand.part for link in lookup.links] for strand in shape.strands]

@@ -110,8 +110,8 @@ class Tickets:
 
     def refresh(self, now: float) -> None:
         """Tell schedulers how their prefetches are getting on, and of hits that have shrunk."""
-        if self._losses != self._storage.losses:
-            self._losses = self._storage.losses
+        if self._losses != self._storage.index.losses:
+            self._losses = self._storage.index.losses
             tickets = list(self._by_stream.values())
         else:
             staged = filter(None, map(self._by_stream.get, self._planner.staged))

@@ -88,6 +88,8 @@ class Transfers:
             self.stores.append(job)
         if not complete:
             self._fail(job, Reason.NEVER_STORED)
+        elif not job.chunks:
+            self._stop_granting(job)
         return job
 
     def copied(self, worker: Worker, message: protocol.Copied, now: float) -> None:
@@ -206,7 +208,7 @@ class Transfers:
                 if commit:
                     self._storage.install(chunk, slot, now, chunk in job.transient)
                 else:
-                    self._storage.losses += 1
+                    self._storage.index.losses += 1
             job.worker.pinned_bytes -= slot.size
             ram.unpin(slot)
         for waiting in job.worker.jobs.values() if job.is_store and count else ():

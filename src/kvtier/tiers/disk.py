@@ -107,9 +107,16 @@ class Disk(Backend):
                 raise
 
     def delete(self, blobs: list[Blob]) -> None:
+        failure = None
         for blob in blobs:
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 os.unlink(self.path(blob))
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+            except OSError as error:
+                failure = error
+        if failure:
+            raise failure
 
     def _transfer(self, path: str, flags: int, header: mmap.mmap, slot: memoryview) -> int:
         direct = self.direct

@@ -1,0 +1,231 @@
+"""Fake engines for the fake world. A prompt is a string with one character for each chunk."""
+
+import itertools
+from collections import deque
+
+from kvtier import keys, protocol
+from kvtier.cache.allocator import PAGE_BYTES
+from kvtier.geometry import Geometry, Group
+from tests.support.world import HANG_UP, Content
+
+CHUNK = 256
+FULL = Group(128)
+WINDOW = Group(128, window=300)
+RECURRENT = Group(256, window=1, recurrent=True)
+
+
+def on_disk(engine, *prompts):
+    """Leave these prompts on disk and nothing in RAM."""
+    for prompt in prompts:
+        engine.serve(prompt)
+    engine.world.clear("ram")
+    engine.world.run(0.05)
+    return engine
+
+
+class Engine:
+    """A scheduler, and two lanes for each shard. A chunk of full attention takes `pages`."""
+
+    def __init__(self, world, name="engine", model="model", groups=(FULL,), shards=1, pages=1):
+        self.world, self.name, self.model, self.shards = world, name, model, shards
+        self.geometry = Geometry.fit(groups, CHUNK)
+        self.block_bytes = pages * PAGE_BYTES // 2
+        self.requests, self.jobs, self.lanes = {}, {}, {}
+        self.numbers = itertools.count()
+        world.engines.append(self)
+        self.connect()
+
+    def connect(self):
+        fields = self.name, self.name, "model", "kv_both", {"weights": self.model}
+        hello = protocol.SchedulerHello(*fields, self.geometry.groups, self.shards)
+        self.peer = self.world.connect(hello, self._receive)
+        for lane in itertools.product(range(self.shards), (protocol.Load, protocol.Store)):
+            self.connect_lane(lane)
+
+    def connect_lane(self, lane):
+        groups = range(len(self.geometry.groups))
+        parts = tuple(protocol.Part(self.part(g, lane[0]), self.block_bytes) for g in groups)
+        hello = protocol.WorkerHello(self.name, lane[0], parts)
+        self.lanes[lane] = self.world.connect(hello, self._receive)
+
+    def drop_lane(self, lane):
+        self.world.post(self.lanes[lane], HANG_UP)
+        for job in list(self.jobs.values()):
+            if job.peer == self.lanes[lane]:
+                job.end()
+
+    def die(self):
+        self.world.mail.pop(self.peer, None)
+        self.world.post(self.peer, HANG_UP)
+        for lane in self.lanes:
+            self.drop_lane(lane)
+        self.requests.clear()
+
+    def part(self, group=0, shard=0):
+        layout = {"groups": repr(self.geometry.groups), "bytes": self.block_bytes}
+        return keys.part(layout | {"group": group, "shard": shard, "shards": self.shards})
+
+    def links(self, prompt):
+        salt = self.model.encode()
+        return [keys.link(salt, prompt[: n + 1].encode()) for n in range(len(prompt))]
+
+    def keys(self, prompt, group=0, shard=0):
+        return [link + self.part(group, shard) for link in self.links(prompt)]
+
+    def ask(self, prompt, **fields):
+        """Look a prompt up, and let the world run."""
+        request = Request(self, prompt, **fields)
+        self.world.run()
+        return request
+
+    def serve(self, prompt, seconds=0.0, **fields):
+        """Take a request through its whole life."""
+        return self.ask(prompt, **fields).finish(seconds)
+
+    def _receive(self, message):
+        if isinstance(message, protocol.Found):
+            request = self.requests.get(message.ticket)
+            if request and message.attempt == request.attempt:
+                request.found = message
+        elif job := self.jobs.get(message.job):
+            job.receive(message)
+
+
+class Request:
+    def __init__(self, engine, prompt, start=0, **fields):
+        self.engine, self.world, self.prompt = engine, engine.world, prompt
+        self.ticket = next(engine.numbers)
+        self.links = engine.links(prompt)
+        self.handoff = bool(fields.get("offers") or fields.get("awaits"))
+        # A hand-off's last chunk is its tail: one block.
+        self.tokens = len(prompt) * CHUNK + (-CHUNK // 2 if self.handoff else 1)
+        if self.handoff:
+            self.links[-1] = keys.link(b"tail", self.links[-1])
+        self.fields = fields | {
+            "tail_end": self.tokens * self.handoff,
+            "prompt_tokens": self.tokens,
+            "request_id": prompt,
+            "fingerprint": keys.link(b"", prompt.encode()),
+        }
+        self.attempt, self.loads, self.stores = -1, [], []
+        engine.requests[self.ticket] = self
+        self.look_up(start)
+
+    def look_up(self, start=0):
+        self.attempt, self.start, self.found = self.attempt + 1, start, None
+        self._tell(protocol.Lookup, self.links, start, attempt=self.attempt, **self.fields)
+
+    def load(self, **fields):
+        self.hit = self.found.hit
+        if self.hit > self.start:
+            self.loads = self._transfer(protocol.Load, self.start, self.hit, **fields)
+        return self.loads
+
+    @property
+    def loaded(self):
+        """Chunks that came from the cache."""
+        whole = self.loads and all(job.whole for job in self.loads)
+        return self.hit - self.start if whole else 0
+
+    def begin(self, declined=False):
+        reused = min(self.loaded * CHUNK, self.tokens - 1)
+        tokens = {"ram": reused, "computed": self.tokens - reused}
+        self._tell(protocol.Started, tokens, declined)
+
+    def store(self, end=None):
+        first = self.found.stored if self.found else 0
+        self.stores = self._transfer(protocol.Store, first, end or len(self.links))
+        return self.stores
+
+    def close(self, completed=True):
+        for job in self.loads + self.stores:
+            job.end()
+        self._tell(protocol.Close, 0, completed)
+        self.engine.requests.pop(self.ticket, None)
+
+    def finish(self, seconds=0.0):
+        self.load()
+        self.world.run(seconds)
+        assert all(job.ended for job in self.loads), "a load has not ended"
+        for step in (self.begin, self.store, self.close):
+            step()
+            self.world.run()
+        return self
+
+    def _tell(self, kind, *values, **fields):
+        self.world.post(self.engine.peer, kind(self.ticket, *values, **fields))
+
+    def _transfer(self, kind, first, stop, **fields):
+        geometry, end = self.engine.geometry, min(self.tokens, stop * CHUNK)
+        pieces = [
+            protocol.Piece(
+                number,
+                self.links[chunk],
+                [*geometry.blocks(group, chunk, end), protocol.SKIP][: geometry.span(group)],
+                self.links[chunk - 1] if chunk else None,
+                transient=self.handoff and chunk == len(self.links) - 1,
+            )
+            for chunk in range(first, stop)
+            for number, group in enumerate(geometry.groups)
+            if chunk >= geometry.first_chunk(group, end)
+        ]
+        shards = range(self.engine.shards)
+        return [Job(self, kind, shard, pieces, **fields) for shard in shards]
+
+
+class Job:
+    def __init__(self, request, kind, shard, pieces, **fields):
+        self.engine, self.world = engine, world = request.engine, request.world
+        self.number, self.peer = next(engine.numbers), engine.lanes[shard, kind]
+        self.is_store = kind is protocol.Store
+        self.wanted = deque(
+            (piece.link + engine.part(piece.group, shard), len(piece.blocks) * engine.block_bytes)
+            for piece in pieces
+        )
+        self.granted = deque()
+        self.paused = self.failed = self.ended = self.whole = False
+        engine.jobs[self.number] = self
+        world.jobs.append(self)
+        world.post(self.peer, kind(self.number, request.ticket, pieces, **fields), self._arrived)
+
+    def _arrived(self):
+        self.clears = self.world.clears
+
+    def receive(self, message):
+        assert not self.failed, "a message after a failure"
+        self.failed = isinstance(message, protocol.Fail)
+        if self.failed and self.world.calm and not self.is_store:
+            chunk = self.world.cache.storage.index.chunks[self.wanted[0][0]]
+            assert chunk.disk is None, "a disk hit became a miss"
+        for offset in () if self.failed else message.offsets:
+            key, size = self.wanted.popleft()
+            assert self.is_store or offset != protocol.SKIP
+            if offset != protocol.SKIP:
+                self.world.pool.enter((self, key), offset, size, writes=self.is_store)
+            self.granted.append((key, offset, self.world.clears))
+
+    def work(self, most=None):
+        """Copy what has been granted, or end. False if there was nothing to do."""
+        if self.paused or (self.wanted and not self.granted and not self.failed):
+            return False
+        if not self.granted:
+            self.whole = not self.wanted
+            self.end()
+            return True
+        count = min(most or len(self.granted), len(self.granted))
+        for key, offset, clears in [self.granted.popleft() for _ in range(count)]:
+            if not self.is_store:
+                assert self.world.pool.read((self, key), key).clears >= clears, "cleared, yet back"
+            elif offset != protocol.SKIP:
+                self.world.pool.write((self, key), Content(key, self.clears))
+        self.world.post(self.peer, protocol.Copied(self.number, count))
+        return True
+
+    def end(self):
+        if not self.ended:
+            self.ended = True
+            for key, _, _ in self.granted:
+                self.world.pool.users.pop((self, key), None)
+            del self.engine.jobs[self.number]
+            self.world.jobs.remove(self)
+            self.world.post(self.peer, protocol.End(self.number))
