@@ -13,6 +13,7 @@ from kvtier.cache.eviction.lru import Lru
 from kvtier.cache.eviction.reuse import Reuse
 from kvtier.simulate.replay import Cache, Hits, replay
 from tests.cache import traffic
+from tests.cache.figures import NeverPromotes
 
 HALF_OF_CYCLE = 1200  # chunks
 
@@ -20,11 +21,6 @@ HALF_OF_CYCLE = 1200  # chunks
 def tails(count: int) -> list[Chunk]:
     rng = random.Random(0)
     return [Chunk(rng.randbytes(24), Visit(float(-number))) for number in range(count)]
-
-
-class NeverPromotes(Reuse):
-    def expected(self, now):
-        return ()
 
 
 class LearnsBackwards(Reuse):
@@ -85,6 +81,13 @@ def test_conversations_that_cycle_through_twice_the_capacity_still_hit():
     assert replay(requests, Reuse(), HALF_OF_CYCLE).rate > 0.4
 
 
+@pytest.mark.parametrize("gap", [0, 0.001, 1, 600])
+def test_a_loop_is_learned_at_any_pace(gap):
+    requests = traffic.loop(40, gap)
+    assert replay(requests, Lru(), 400).rate == 0
+    assert replay(requests, Reuse(), 400).rate > 0.4
+
+
 def test_reuse_follows_a_change_of_traffic():
     cache, before = Cache(Reuse(), HALF_OF_CYCLE), traffic.zipf(2000)
     for request in before:
@@ -108,6 +111,7 @@ def test_promotion_turns_disk_hits_into_ram_hits():
     promoting = replay(requests, Reuse(), HALF_OF_CYCLE, 6000)
     assert promoting.rate == without.rate
     assert promoting.ram > 1.5 * without.ram
+    assert promoting.promoted + promoting.disk < replay(requests, Lru(), HALF_OF_CYCLE, 6000).disk
 
 
 def test_nothing_is_expected_when_return_times_are_diffuse():

@@ -65,3 +65,8 @@ def cycling(seconds: int, period: float = 15, length: int = 85) -> list[Request]
             request(time, chain("system", 4) + chain(user, length - 6 + turns[seat] // 3))
         )
     return requests
+
+
+def loop(users: int, gap: float, rounds: int = 20) -> list[Request]:
+    """The same prompts of 20 chunks in the same order, `gap` seconds apart."""
+    return [request(step * gap, chain(step % users, 20)) for step in range(users * rounds)]

@@ -11,7 +11,8 @@ from kvtier.cache.index import Index, Tier
 from kvtier.simulate.trace import Request
 
 _SLOT = Slot(0, 0)
-_PROMOTE_EVERY = 0.1  # seconds
+_LEAST_GAP = 0.001  # seconds
+_PROMOTE_EVERY = 0.1
 _PROMOTE_TICKS = 100  # at most, between two requests
 
 
@@ -21,6 +22,7 @@ class Hits(Struct):
     prompt: int = 0
     ram: int = 0
     disk: int = 0
+    promoted: int = 0  # read ahead from disk, whether or not a request came for them
 
     @property
     def rate(self) -> float:
@@ -37,13 +39,12 @@ class Cache:
     def __init__(self, policy: Policy, ram_tokens: int, disk_tokens: int = 0) -> None:
         self.index = Index(policy, ram_tokens, disk_tokens)
         self.hits = Hits()
-        self.promoted_tokens = 0
         self._now = -math.inf
 
     def serve(self, request: Request) -> None:
         index, size = self.index, request.block_tokens
-        # Traces round their times, but a server sees which of two requests came first.
-        self._now = max(request.time, math.nextafter(self._now, math.inf))
+        # Traces round their times, but a server takes requests one after another.
+        self._now = max(request.time, self._now + _LEAST_GAP)
         visit = index.visit(request.keys, size, self._now)
         chain = self._claim(request.keys, size, visit)
         self.hits.prompt += request.prompt_tokens
@@ -67,7 +68,7 @@ class Cache:
                 chain.append(self.index.claim(chunk.key, chunk.size, None, chunk.visit))
                 chunk = chunk.parent
             on_disk = list(filter(self.index.disk.holds, reversed(chain)))
-            self.promoted_tokens += self._store(self.index.ram, on_disk, now)
+            self.hits.promoted += self._store(self.index.ram, on_disk, now)
             self.index.release(chain)
 
     def _claim(self, keys: Sequence[bytes], size: int, visit: Visit) -> list[Chunk]:

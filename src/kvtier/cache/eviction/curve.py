@@ -6,17 +6,17 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-# Ages fall into stages, three to each doubling, from 50 ms to a day and a half.
-STAGES = 65
-STAGE_ENDS = [0.05 * 2 ** (stage / 3) for stage in range(STAGES)]
+# Ages fall into stages, three to each doubling, from 3 ms to a day and a half.
+STAGES = 77
+STAGE_ENDS = [0.003125 * 2 ** (stage / 3) for stage in range(STAGES)]
 _WIDTHS = [end - start for start, end in zip([0.0, *STAGE_ENDS], STAGE_ENDS, strict=False)]
 _STAGE_EDGES = STAGE_ENDS[:-1]  # the last stage also takes every greater age
 
 # The same chance in every stage makes older chunks worth less, so a cold policy acts as LRU.
 _COLD_HAZARD = 0.01
 _MEMORY = 1000  # visits that a stage remembers; older evidence fades
-_POOLED_WEIGHT = 30  # a kind of visit needs this many of its own to outweigh all traffic
-_RHYTHM_EVIDENCE = 8  # returns at about one age before more are expected
+_POOLED_WEIGHT = 100  # a kind of visit needs this many of its own to outweigh all traffic
+_RHYTHM_EVIDENCE = 16  # returns at about one age before more are expected
 _NEARBY = 6  # stages on each side over which a kind is compared with all traffic
 
 
