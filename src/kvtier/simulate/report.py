@@ -36,7 +36,8 @@ def table(results: Sequence[Result], token_bytes: int | None) -> Table:
     shown.add_column("")
     for row, cells in zip(results, rows, strict=True):
         bar = "#" * round(_BAR_WIDTH * row.hit_rate / best)
-        shown.add_row(*cells.values(), bar, end_section=row.policy == results[-1].policy)
+        ends_a_size = row.policy == results[-1].policy != results[0].policy
+        shown.add_row(*cells.values(), bar, end_section=ends_a_size)
     return shown
 
 
