@@ -18,6 +18,7 @@ class Ticket:
         self.visit: Visit | None = None
         self.story = Story(lookup.request_id, engine.hello.name, lookup.prompt_tokens)
         self.found: Found | None = None
+        self.tiers = b""  # where each chunk of its hit was when it was first seen
         self.claims: list[Chunk] = []
         self.stream: Stream | None = None
         self.cold: set[Chunk] = set()  # needed, and not in RAM at arrival

@@ -142,6 +142,7 @@ class Tickets:
         # The answer is on its way before any bookkeeping is done.
         first = ticket.visit is None
         if first:
+            ticket.tiers = survey.tiers  # prefetching starts now, though the answer may wait
             self._visit(ticket, survey, now)
         if first or not waits:
             self._plan(ticket, survey, now)
@@ -189,8 +190,7 @@ class Tickets:
 
     def _answer(self, ticket: Ticket, survey: Survey, now: float) -> None:
         lookup, ready, tiers = ticket.lookup, survey.longest(RAM), survey.tiers
-        if ticket.found is not None:
-            tiers = ticket.found.tiers[: len(tiers)] + tiers[len(ticket.found.tiers) :]
+        tiers = ticket.tiers = ticket.tiers[: len(tiers)] + tiers[len(ticket.tiers) :]
         wait = self._wait(ticket, survey) if ready < survey.hit else 0.0
         # A hand-off should be in RAM, so the prefiller stores even what the disk has.
         stored = survey.stored(RAM if lookup.offers else DISK)
