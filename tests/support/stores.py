@@ -31,7 +31,7 @@ def program(name):
     for folder in (None, *_INSTALLED):
         if path := shutil.which(name, path=folder):
             return path
-    (pytest.fail if os.getenv("CI") else pytest.skip)(
+    return (pytest.fail if os.getenv("CI") else pytest.skip)(
         f"{name} is missing. To get it, run: "
         "micromamba create -p .venv/servers -c conda-forge valkey-server seaweedfs"
     )
@@ -108,7 +108,7 @@ class Valkey(Store):
         super().__init__(f"valkey{'s' * tls}://{login}{HOST}:{self.ports[0]}{query}", processes)
 
     def names(self):
-        return sorted(name.decode() for client in self.clients for name in client.keys())
+        return sorted(name.decode() for client in self.clients for name in client.scan_iter())
 
     def get(self, name):
         return self.command("GET", name)
@@ -167,7 +167,10 @@ class Cluster(Valkey):
 
 
 class S3(Store):
-    """SeaweedFS with one bucket. Names are relative to the bucket; kvtier's begin with `cache/`."""
+    """SeaweedFS with one bucket. Names are relative to the bucket; kvtier's begin with `cache/`.
+
+    It keeps its objects over a restart, after which it refuses writes for 15 s.
+    """
 
     KEY, SECRET = "kvtier-test-key", "kvtier-test-secret"
 
@@ -184,7 +187,6 @@ class S3(Store):
             "ip.bind": HOST,
             "master.telemetry": "false",
             "master.peers": "none",
-            "master.resumeState": "false",  # or a restart waits out an election
             "master.volumeSizeLimitMB": 256,
             "volume.max": 64,
             "volume.minFreeSpace": 0,

@@ -28,6 +28,7 @@ class Remote:
         self._writing: set[Chunk] = set()
         self._pinned_bytes = 0
         self._writes_paused_until = 0.0
+        self._doubted_until = 0.0  # trust that ends by then dates from before an outage
 
     @property
     def pending(self) -> int:
@@ -53,19 +54,23 @@ class Remote:
         self._askers[op] = answer
         self.queue.start(op)
 
+    def check(self, now: float) -> None:
+        """An empty probe, not a request, finds out whether the remote is there."""
+        self.probe([], 0, now, lambda found, now: None)
+
     def trust(self, chunk: Chunk, now: float) -> None:
         chunk.remote_until = now + self._trust
 
     def offer(self, chunk: Chunk, now: float) -> None:
-        if self.up and chunk.slot and chunk.remote_until <= now and chunk not in self._writing:
+        there = chunk.remote_until > max(now, self._doubted_until)
+        if self.up and chunk.slot and not there and chunk not in self._writing:
             self._ram.for_remote.setdefault(chunk, now)
 
     def advance(self, now: float) -> None:
         queue = self.queue
         if self.down:
-            # An empty probe, not a request, finds out whether the remote is back.
             if now >= queue.paused_until and not self._askers and not queue.hung:
-                self.probe([], 0, now, lambda found, now: None)
+                self.check(now)
             return
         while self.up and now >= self._writes_paused_until and queue.writes.running < WRITE_DEPTH:
             held = self._take_batch()
@@ -102,6 +107,7 @@ class Remote:
     def trip(self, now: float) -> None:
         self.down = True
         self.queue.pause(now)
+        self._doubted_until = now + self._trust  # it may come back empty
         self._ram.for_remote.clear()  # they are offered again when they are next used
 
     def _take_batch(self) -> list[tuple[Chunk, Slot]]:

@@ -1,6 +1,10 @@
 """Picks the backend for a remote URL. Its client is an optional dependency."""
 
+from collections.abc import Collection
+from urllib.parse import parse_qsl, urlsplit
+
 from kvtier.errors import UserError
+from kvtier.settings import suggest
 from kvtier.tiers.backend import RemoteBackend
 
 
@@ -20,3 +24,11 @@ def open_remote(url: str, ttl: float, timeout: float) -> RemoteBackend:
             f"This remote needs the extra kvtier[{extra}]. Run `pip install '.[{extra}]'` in "
             f"kvtier's source folder, or `pip install {client}`."
         ) from None
+
+
+def url_options(url: str, known: Collection[str]) -> dict[str, str]:
+    options = dict(parse_qsl(urlsplit(url).query))
+    for option in options.keys() - known:
+        nearest = suggest(option, known)
+        raise UserError(f"Unknown option {option!r} in the remote URL: is it {nearest!r}?")
+    return options

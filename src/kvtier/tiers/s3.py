@@ -3,20 +3,24 @@
 import configparser
 import os
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from itertools import chain
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
+import numpy as np
 from obstore.store import S3Store
 
 from kvtier.cache.io import Blob, Outcome
+from kvtier.cache.remote import PROBE_SECONDS
 from kvtier.errors import UserError
 from kvtier.keys import KEY_BYTES
-from kvtier.settings import suggest, without_credentials
+from kvtier.settings import without_credentials
 from kvtier.tiers.backend import RemoteBackend
 from kvtier.tiers.header import FORMAT, HEADER_BYTES, header_for, is_intact
+from kvtier.tiers.remote import url_options
 
 _OPTIONS = ("endpoint", "region")
 _CREDENTIALS = {
@@ -33,22 +37,21 @@ _STREAM_BYTES = 1 << 20
 class S3(RemoteBackend):
     def __init__(self, url: str, timeout: float) -> None:
         parts = urlsplit(url)
-        config: dict[str, Any] = dict(parse_qsl(parts.query))
-        for option in config.keys() - _OPTIONS:
-            nearest = suggest(option, _OPTIONS)
-            raise UserError(f"Unknown option {option!r} in the remote URL: is it {nearest!r}?")
+        config: dict[str, Any] = url_options(url, _OPTIONS)
         if parts.username or parts.password:
             raise UserError(
                 "Give S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, not the URL"
             )
-        credentials = _credentials()
+        config |= (credentials := _credentials())
         self.name = without_credentials(url)
         self.secrets = tuple(credentials.values())
         variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
         if endpoint := config.get("endpoint") or next(filter(None, map(os.getenv, variables)), ""):
+            if not endpoint.startswith(("http://", "https://")):
+                raise UserError("The S3 endpoint must begin with https:// or http://")
             config["endpoint"] = endpoint
         try:
-            self._store = S3Store(
+            self.bucket = S3Store(
                 parts.netloc,
                 prefix=parts.path.strip("/") or None,
                 client_options={
@@ -57,7 +60,7 @@ class S3(RemoteBackend):
                     "connect_timeout": timedelta(seconds=min(timeout, 1.0)),
                 },
                 retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=timeout)},
-                **config | credentials,
+                **config,
             )
         except Exception as error:
             raise UserError(f"Cannot use {self.name!r}: {self.describe(error)}") from None
@@ -65,23 +68,27 @@ class S3(RemoteBackend):
         self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
 
     def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
-        """S3 has no batch lookup. One wave settles a cold prompt; a hit takes two or three."""
+        """S3 has no batch lookup. One wave of requests settles a cold prompt.
+
+        A long prefix is cut short before the deadline, so that it is a hit and not an outage.
+        """
         if not rows:
-            next(iter(self._store.list(_FOLDER, chunk_size=1)), None)  # raises without a bucket
+            next(iter(self.bucket.list(_FOLDER, chunk_size=1)), None)  # raises without a bucket
         found: set[bytes] = set()
-        start, width = 0, 2
+        start, width, deadline = 0, 2, time.monotonic() + PROBE_SECONDS / 2
         while wave := rows[start : start + width]:
             keys = list(chain.from_iterable(wave))
             answers = zip(keys, self._lookups.map(self._exists, keys), strict=True)
             found.update(key for key, exists in answers if exists)
-            if not all(found.issuperset(row[:essential]) for row in wave):
+            whole = all(found.issuperset(row[:essential]) for row in wave)
+            if not whole or time.monotonic() > deadline:
                 break
-            start, width = start + width, width * 32
+            start, width = start + width, max(1, _PARALLEL_REQUESTS // len(wave[0]))
         return found
 
     def read(self, blob: Blob, pool: memoryview) -> Outcome:
         try:
-            response = self._store.get(_path(blob.key))
+            response = self.bucket.get(path_of(blob.key))
         except FileNotFoundError:
             return Outcome.MISSING
         if response.meta["size"] != HEADER_BYTES + blob.size:
@@ -99,9 +106,10 @@ class S3(RemoteBackend):
         def upload(blob: Blob) -> None:
             if not self._exists(blob.key):
                 slot = pool[blob.offset : blob.offset + blob.size]
-                self._store.put(
-                    _path(blob.key), header_for(blob.key, slot) + slot, use_multipart=False
-                )
+                # numpy copies without the GIL, which the server's loop needs.
+                parts = header_for(blob.key, slot), slot
+                value = np.concatenate([np.frombuffer(part, np.uint8) for part in parts])
+                self.bucket.put(path_of(blob.key), value.data, use_multipart=False)
 
         # The slots are reused once this returns, so all uploads end before an error is raised.
         errors = [future.exception() for future in [self._uploads.submit(upload, b) for b in blobs]]
@@ -109,22 +117,22 @@ class S3(RemoteBackend):
             raise error
 
     def delete(self, blobs: list[Blob]) -> None:
-        self._store.delete([_path(blob.key) for blob in blobs])
+        self.bucket.delete([path_of(blob.key) for blob in blobs])
 
     def wipe(self) -> None:
-        for page in self._store.list(_FOLDER, chunk_size=1000):
+        for page in self.bucket.list(_FOLDER, chunk_size=1000):
             if paths := [entry["path"] for entry in page if _OURS.fullmatch(entry["path"])]:
-                self._store.delete(paths)
+                self.bucket.delete(paths)
 
     def _exists(self, key: bytes) -> bool:
         try:
-            self._store.head(_path(key))
+            self.bucket.head(path_of(key))
         except FileNotFoundError:
             return False
         return True
 
 
-def _path(key: bytes) -> str:
+def path_of(key: bytes) -> str:
     return f"{_FOLDER}/{key.hex()}"
 
 

@@ -1,0 +1,79 @@
+"""Real servers that share a real store."""
+
+import subprocess
+import sys
+from urllib.parse import quote
+
+from kvtier import protocol
+from kvtier.bench.processes import wait_until
+from kvtier.bench.stand_in import links_of
+from tests.remote.nodes import PASSWORD, on
+
+LINKS = links_of("shared", 40)
+
+
+@on("valkey", "tls-cluster", "s3")
+def test_one_node_hits_what_another_stored(store, node):
+    first, second = node(), node()
+    assert second.fetch(LINKS) == 0
+    first.share(LINKS[:30])
+    found = second.engine.look_up(LINKS)
+    assert (found.hit, found.tiers) == (30, bytes([protocol.REMOTE]) * 30)
+    size = 30 * second.engine.chunk_bytes
+    wait_until(lambda: second.remote["read_bytes"] == size, "reads to start with no load", 20)
+    assert second.load(LINKS[:30]) == 30
+    second.wait_for_baseline()
+    assert (first.remote["written_bytes"], second.remote["written_bytes"]) == (size, 0)
+    assert second.remote["read_bytes"] == size
+
+
+def test_a_prefix_larger_than_the_pool_streams_through_it(node):
+    node().share(LINKS)
+    assert node("--ram", "128KiB").fetch(LINKS) == 40
+
+
+def test_a_hit_joins_disk_and_remote_and_the_disk_keeps_it(store, node, tmp_path):
+    local = node("--disk", str(tmp_path), "--disk-size", "100MB")
+    local.share(LINKS[:10])
+    local.server.clear("ram")
+    node().share(LINKS)
+    tiers = local.engine.look_up(LINKS).tiers
+    assert tiers == bytes([protocol.DISK] * 10 + [protocol.REMOTE] * 30)
+    assert local.load(LINKS) == 40
+    local.engine.end_request()
+    local.server.clear("ram")
+    store.kill()
+    assert local.fetch(LINKS) == 40
+
+
+@on("valkey", "cluster", "s3")
+def test_clear_takes_our_entries_only(store, node):
+    key = "ab" * 24
+    others = ["other", f"kvtier:v2:{key}", "kvtier:v1:" + "z" * 48, f"team:kvtier:v1:{key}"]
+    others += ["cache/notes", "cache/kvtier-v1/notes", f"cache2/kvtier-v1/{key}"]
+    for name in others:
+        store.put(name, b"theirs")
+    ours = node()
+    ours.share(LINKS)
+    ours.server.clear("")
+    assert ours.fetch(LINKS) == 40
+    command = ["clear", "--tier", "remote", "--socket", ours.server.socket]
+    subprocess.run([sys.executable, "-m", "kvtier", *command], check=True)
+    assert store.names() == sorted(others)
+    assert ours.engine.look_up(LINKS).ready == 40
+
+
+@on("password", "s3")
+def test_credentials_are_shown_nowhere(store, node, monkeypatch):
+    good = node()
+    good.share(LINKS[:1])
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "wrong-s3cr3t")
+    refused = node(url=store.url.replace("s3cr3t", "wrong-s3cr3t"))
+    refused.wait_for_remote(up=False)
+    assert refused.fetch(LINKS) == 0
+    error = refused.remote["last_error"]
+    assert "invalid username-password" in error or "InvalidAccessKeyId" in error
+    for server in (good.server, refused.server):
+        shown = server.call("/status") + server.call("/metrics") + server.log.read_text()
+        for secret in ("s3cr3t", quote(PASSWORD, safe=""), "kvtier-test-"):
+            assert secret not in shown
