@@ -1,1 +1,24 @@
-def register() -> None: ...
+"""The vLLM connector. `KVTierConnector` is the only public name in the package."""
+
+from typing import Any
+
+CONNECTOR = "KVTierConnector"
+
+
+def register() -> None:
+    """vLLM's plugin entry point. It runs in every vLLM process, so it imports little."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    try:
+        KVConnectorFactory.register_connector(CONNECTOR, __name__, CONNECTOR)
+    except ValueError:
+        return  # it is registered already
+
+
+def __getattr__(name: str) -> Any:
+    if name != CONNECTOR:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from kvtier.vllm.connector import KVTierConnector
+
+    register()  # MultiConnector finds its children's statistics by name
+    return KVTierConnector

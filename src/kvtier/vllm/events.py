@@ -1,0 +1,51 @@
+"""vLLM's KV events for what the node's cache holds, so that routers can send requests to it."""
+
+from typing import Any
+
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash
+
+MEDIUM = "CPU"
+
+
+class Events:
+    def __init__(self, hash_tokens: int) -> None:
+        self._hash_tokens = hash_tokens
+        self._published: dict[bytes, list[Any]] = {}  # link -> vLLM's hashes
+        self._events: list[Any] = []
+
+    def stored(self, request: Any, link: bytes, tokens: range) -> None:
+        if link in self._published:
+            return
+        size, lora = self._hash_tokens, request.lora_request
+        first = tokens.start // size
+        known = request.block_hashes[max(0, first - 1) : tokens.stop // size]
+        hashes = [maybe_convert_block_hash(each) for each in known]
+        parent = hashes.pop(0) if first else None
+        self._published[link] = hashes
+        extra = [
+            generate_block_hash_extra_keys(request, at, at + size, 0)[0] for at in tokens[::size]
+        ]
+        self._events.append(
+            BlockStored(
+                block_hashes=hashes,
+                parent_block_hash=parent,
+                token_ids=list(request.all_token_ids[tokens.start : tokens.stop]),
+                block_size=size,
+                lora_id=lora and lora.adapter_id,
+                medium=MEDIUM,
+                lora_name=lora and lora.name,
+                extra_keys=extra if any(extra) else None,
+            )
+        )
+
+    def removed(self, links: list[bytes]) -> None:
+        if hashes := [each for link in links for each in self._published.pop(link, ())]:
+            self._events.append(BlockRemoved(block_hashes=hashes, medium=MEDIUM))
+
+    def all_removed(self) -> None:
+        self.removed(list(self._published))
+
+    def take(self) -> list[Any]:
+        events, self._events = self._events, []
+        return events

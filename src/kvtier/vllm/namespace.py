@@ -1,0 +1,107 @@
+"""All that changes KV's bytes but is not in vLLM's block hashes. Fields have readable names, so
+that `kvtier status` can say in which of them two engines differ."""
+
+import hashlib
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import vllm
+
+from kvtier.errors import UserError
+from kvtier.vllm import weights
+
+log = logging.getLogger(__name__)
+
+_LONGEST_READABLE = 120
+_NOT_THE_MODEL = ("_name_or_path", "transformers_version", "_commit_hash")
+_MULTIMODAL = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
+_CACHE = ("cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "kv_sharing_fast_prefill")
+
+
+def of_engine(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
+    model, cache = vllm_config.model_config, vllm_config.cache_config
+    parallel, multimodal = vllm_config.parallel_config, model.multimodal_config
+    fields = {
+        "vllm": vllm.__version__,
+        "weights": weights_id or _weights(model, vllm_config.load_config),
+        "model_config": _architecture(model),
+        "dtype": model.dtype,
+        "quantization": [model.quantization, getattr(model, "quantization_config", None)],
+        "sliding_window": model.get_sliding_window(),
+        "hash_algorithm": cache.prefix_caching_hash_algo,
+        "hash_seed": _hash_seed(cache.prefix_caching_hash_algo),
+        "tensor_parallel_size": parallel.tensor_parallel_size,
+        "pipeline_parallel_size": parallel.pipeline_parallel_size,
+        "multimodal": multimodal and [getattr(multimodal, name, None) for name in _MULTIMODAL],
+        "draft_model": _draft(vllm_config, weights_id),
+    } | {name: getattr(cache, name) for name in _CACHE}
+    if "longrope" in json.dumps(_architecture(model), default=str):
+        fields["max_model_len"] = model.max_model_len  # it picks the rotary factors
+    if lora := vllm_config.lora_config:
+        fields["lora"] = [lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora]
+    if vllm_config.weight_transfer_config is not None:
+        fields["epoch"] = new_epoch()  # its weights will not be those of the files
+    return {name: readable(value) for name, value in fields.items()}
+
+
+def new_epoch() -> str:
+    return os.urandom(16).hex()
+
+
+def readable(value: object) -> str:
+    plain = not isinstance(value, dict | list | tuple)
+    text = str(value) if plain else json.dumps(value, sort_keys=True, default=str)
+    if len(text) <= _LONGEST_READABLE and text.isprintable():
+        return text
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _hash_seed(algorithm: str) -> str:
+    """Without PYTHONHASHSEED, vLLM seeds xxhash anew in each process."""
+    unseeded = f"random {new_epoch()}" if algorithm.startswith("xxhash") else "default"
+    return os.environ.get("PYTHONHASHSEED", unseeded)
+
+
+def _architecture(model: Any) -> Any:
+    def without_paths(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {str(k): without_paths(v) for k, v in value.items() if k not in _NOT_THE_MODEL}
+
+    return without_paths(model.hf_config.to_dict())
+
+
+def _draft(vllm_config: Any, weights_id: str | None) -> object:
+    """A draft model's layers have KV in the same blocks. N-gram drafting has none."""
+    speculation = vllm_config.speculative_config
+    draft = speculation and speculation.draft_model_config
+    if draft is None or speculation.method.startswith(("ngram", "suffix")):
+        return None
+    lookahead = vllm_config.num_prefill_lookahead_tokens
+    identity = weights_id or _weights(draft, vllm_config.load_config)
+    return [speculation.method, lookahead, identity, _architecture(draft)]
+
+
+def _weights(model: Any, load: Any) -> str:
+    if load.load_format == "dummy":
+        return f"dummy, seed {model.seed}"
+    try:
+        place = Path(model.model_weights or model.model)
+        if not place.exists():
+            place = weights.hub_folder(str(place), model.revision, load.download_dir)
+        files = weights.weight_files(place)
+        if not files:
+            raise FileNotFoundError(place)
+        identity = weights.identity(files)
+        if not weights.changed_since_start(files):
+            return identity
+    except (OSError, ValueError):
+        raise UserError(
+            f"kvtier cannot read the weights of {model.model!r} to tell them from others. "
+            "Set weights_id to a name that changes whenever the weights do."
+        ) from None
+    log.warning("kvtier: the weights changed during start-up, so this engine shares no KV")
+    return new_epoch()

@@ -1,0 +1,76 @@
+"""The identity of weights, from their bytes: a name or a path may come to mean other weights."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".npz")
+_READ_WHOLE_BYTES = 2 << 30
+_SAMPLE_BYTES = 4096
+_SAMPLES_PER_FILE = 4096  # where the tensors' places are unknown
+
+
+def hub_folder(name: str, revision: str | None, cache: str | None) -> Path:
+    """Where a Hub repository has been downloaded to. It asks no server."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for marker in ("config.json", "params.json", "adapter_config.json"):
+        for folder in (cache, None):
+            path = try_to_load_from_cache(name, marker, folder, revision)
+            if isinstance(path, str) and weight_files(Path(path).parent):
+                return Path(path).parent
+    raise FileNotFoundError(name)
+
+
+def weight_files(place: Path) -> list[Path]:
+    if place.is_file():
+        return [place]
+    return sorted(path for path in place.glob("*") if path.suffix in _SUFFIXES and path.is_file())
+
+
+def identity(files: list[Path]) -> str:
+    whole = sum(path.stat().st_size for path in files) <= _READ_WHOLE_BYTES
+    digest = xxhash.xxh3_128()
+    for path in files:
+        size = path.stat().st_size
+        digest.update(os.fsencode(f"{path.name}:{size}:{'' if whole else _hub_hash(path)}"))
+        with path.open("rb", buffering=0) as file:
+            while whole and (block := file.read(1 << 24)):
+                digest.update(block)
+            for offset in () if whole else _sample_offsets(file, size):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.hexdigest()
+
+
+def changed_since_start(files: list[Path]) -> bool:
+    """If so, the engine may have loaded other bytes than those that are there now."""
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    now = time.time()
+    started = now - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    return any(started < path.stat().st_mtime <= now for path in files if not _hub_hash(path))
+
+
+def _hub_hash(path: Path) -> str:
+    """The Hugging Face cache names each file by its hash."""
+    target = path.resolve()
+    return target.name if target.parent.name == "blobs" else ""
+
+
+def _sample_offsets(file: BinaryIO, size: int) -> Iterator[int]:
+    """The start, middle and end of every tensor in a safetensors file; else an even spread."""
+    try:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes if header_bytes < min(size, 1 << 27) else 0))
+        header.pop("__metadata__", None)
+        spans = sorted(tensor["data_offsets"] for tensor in header.values())
+    except (ValueError, LookupError, TypeError, AttributeError):
+        yield from range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE))
+        return
+    for start, end in spans:
+        for offset in (start, (start + end) // 2, max(start, end - _SAMPLE_BYTES)):
+            yield 8 + header_bytes + offset
