@@ -57,7 +57,7 @@ class StandIn:
             pages = [Pages(layer.ctypes.data, page_bytes, page_bytes) for layer in self.kv]
         layout, groups = Layout([pages], blocks), (Group(block_tokens),)
         engine, socket = f"{name}-{os.urandom(4).hex()}", os.fspath(socket)
-        part = keys.part({"stand-in": [block_tokens, *(page.size for page in pages)]})
+        self.part = part = keys.part({"stand-in": [block_tokens, *(page.size for page in pages)]})
         worker = protocol.WorkerHello(engine, 0, (protocol.Part(part, layout.block_bytes[0]),))
         hello = protocol.SchedulerHello(engine, name, "stand-in", "kv_both", {}, groups, 1)
         self._numbers = itertools.count()
@@ -120,9 +120,10 @@ class StandIn:
         ]
 
     def _run(self, transfer: protocol.Transfer) -> int:
+        began = time.monotonic()
         self.shard.start([transfer])
         while not (finished := self.shard.take_finished()):
-            time.sleep(0.0002)
+            time.sleep(0.0002 + (time.monotonic() - began) / 100)  # leaves the CPU to the copy
         return finished[0].copied
 
     def _receive(self, kind: type[protocol.Message]) -> protocol.Message:

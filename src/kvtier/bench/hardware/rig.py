@@ -1,0 +1,83 @@
+"""What the measurements share: an engine, and timing in turns."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from kvtier.bench.hardware.limits import Sample
+from kvtier.bench.processes import CacheServer, wait_until
+from kvtier.bench.results import Figure
+from kvtier.bench.stand_in import StandIn
+from kvtier.errors import UserError
+from kvtier.protocol import SKIP
+
+LAYERS = 36
+TOKEN_BYTES = 512  # in each layer
+CHUNK_TOKENS = 256
+CHUNK_BYTES = LAYERS * TOKEN_BYTES * CHUNK_TOKENS
+
+
+def engine_for(server: CacheServer, chunks: int, block_tokens: int = 128) -> StandIn:
+    engine = StandIn(
+        server.socket,
+        layers=LAYERS,
+        blocks=chunks * CHUNK_TOKENS // block_tokens,
+        block_tokens=block_tokens,
+        page_bytes=block_tokens * TOKEN_BYTES,
+    )
+    # Random, so that nothing on the way can compress it.
+    engine.kv[:] = np.random.default_rng(0).integers(0, 256, engine.kv.shape[1:], np.uint8)
+    return engine
+
+
+def in_turns(name: str, unit: str, ours: Sample, limit: Sample | None, repeats: int) -> Figure:
+    """Medians of alternate samples, so that a busy spell on the machine slows both."""
+    samples, limits = zip(*[(ours(), limit() if limit else 0) for _ in range(repeats)], strict=True)
+    value, beside = statistics.median(samples), statistics.median(limits) or None
+    return Figure(name, value, unit, "higher" if unit == "B/s" else "lower", [*samples], beside)
+
+
+def timed(move: Callable[[], int], chunks: int) -> float:
+    """Seconds for a call that says how many chunks it has got."""
+    began = time.perf_counter()
+    moved = move()
+    seconds = time.perf_counter() - began
+    if moved != chunks:
+        raise UserError(f"The measurement got {moved} chunks and not {chunks}: run kvtier doctor")
+    return seconds
+
+
+def lookup_seconds(engine: StandIn, links: list[bytes], hit: int) -> float:
+    """From sending a lookup to an idle server until its answer is decoded."""
+    engine.end_request()
+    time.sleep(0.005)
+    return timed(lambda: engine.look_up(links).hit, hit)
+
+
+def write_down(server: CacheServer, engine: StandIn, links: list[bytes], tier: str) -> None:
+    """Store chunks, from the same few blocks, until a lower tier has them all."""
+    blocks = np.arange(len(links) * engine.chunk_blocks) % engine.kv.shape[1]
+    timed(lambda: engine.store(links, blocks.tolist()), len(links))
+    wait_until(lambda: not server.status()["tiers"][tier]["pending_writes"], f"the {tier} tier")
+
+
+def read_speed(server: CacheServer, engine: StandIn, links: list[bytes]) -> float:
+    """Bytes per second from a lookup until all is in the pool and checked."""
+
+    def read() -> int:
+        hit = engine.look_up(links).hit
+        return hit and engine.load(links, [SKIP] * (len(links) * engine.chunk_blocks))
+
+    server.clear("ram")
+    seconds = timed(read, len(links))
+    engine.end_request()
+    return len(links) * engine.chunk_bytes / seconds
+
+
+def own_memory(server: CacheServer) -> int:
+    """All that is resident but the pool."""
+    with open(f"/proc/{server.pid}/status") as lines:
+        fields = dict(line.split()[:2] for line in lines if line.startswith("Rss"))
+    return 1024 * (int(fields["RssAnon:"]) + int(fields["RssFile:"]))
