@@ -15,7 +15,7 @@ _STAGE_EDGES = STAGE_ENDS[:-1]  # the last stage also takes every greater age
 # The same chance in every stage makes older chunks worth less, so a cold policy acts as LRU.
 _COLD_HAZARD = 0.01
 _MEMORY = 1000  # visits that a stage remembers; older evidence fades
-_POOLED_WEIGHT = 100  # a kind of visit needs this many of its own to outweigh all traffic
+_POOLED_WEIGHT = 30  # a kind of visit needs this many of its own to outweigh all traffic
 _RHYTHM_EVIDENCE = 16  # returns at about one age before more are expected
 _NEARBY = 6  # stages on each side over which a kind is compared with all traffic
 

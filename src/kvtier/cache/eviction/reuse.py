@@ -12,7 +12,7 @@ from kvtier.cache.eviction.shadow import Shadow
 
 _MIN_HISTORY = 4096  # chains
 _CHUNKS_PER_RECORD = 48  # beyond that minimum, history grows with the largest tier
-_SHADOW_SLOTS = 256
+_SHADOW_SLOTS = 1024  # with fewer, luck decides a close duel
 _DUEL_HALF_LIFE = 8  # in tier capacities of requested bytes
 
 
