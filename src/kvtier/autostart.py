@@ -36,7 +36,7 @@ def ensure_server(settings: Settings) -> socket.socket:
             fcntl.flock(election, fcntl.LOCK_EX)
             try:
                 return _connect(settings.socket)
-            except (FileNotFoundError, ConnectionRefusedError):
+            except (FileNotFoundError, ConnectionError):
                 _spawn(settings)
                 return _connect(settings.socket)
     except OSError as error:

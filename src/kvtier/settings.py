@@ -122,7 +122,7 @@ def to_environment(settings: Settings) -> dict[str, str]:
     """Variables from which `load_settings` gives these settings again."""
     return {
         ENV_PREFIX + name.upper(): (
-            ":".join(value)
+            ":".join(path.replace(":", r"\:") for path in value)
             if name == "disk"
             else f"{value}B"
             if name in SIZE_FIELDS
@@ -153,7 +153,7 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
         if not variable.startswith(ENV_PREFIX) or not value:
             continue
         if variable in known:
-            values[known[variable]] = value.split(":") if known[variable] == "disk" else value
+            values[known[variable]] = _split_paths(value) if known[variable] == "disk" else value
         elif not (_SERVICE_LINK.fullmatch(variable) or value.startswith("tcp://")):
             raise UserError(
                 f"Unknown variable {variable}: did you mean {suggest(variable, known)}?"
@@ -161,9 +161,14 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
     return values
 
 
+def _split_paths(text: str) -> list[str]:
+    """As in PATH, except that a backslash keeps a colon."""
+    return [path.replace(r"\:", ":") for path in re.split(r"(?<!\\):", text)]
+
+
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        with path.expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             raw = file.read(_FILE_LIMIT + 1)
         if len(raw) > _FILE_LIMIT:
             raise UserError("it is larger than 1 MiB")
@@ -192,6 +197,9 @@ def _convert(name: str, value: Any, origin: str) -> Any:
         elif name == "eviction_policy" and isinstance(value, str):
             value = value.lower()
         value = msgspec.convert(value, FIELD_TYPES[name], strict=False)
+        msgspec.json.encode(value)  # status and logs could not show it otherwise
+    except UnicodeError:
+        raise UserError(f"Bad {name} in {origin}: it is not UTF-8") from None
     except (UserError, msgspec.ValidationError) as error:
         purpose = FIELD_TYPES[name].__metadata__[-1].description
         raise UserError(f"Bad {name} in {origin}: {error}. ({purpose})") from None

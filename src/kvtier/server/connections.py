@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 DECODER: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
 RunCommand = Callable[[protocol.Command], Awaitable[Any]]
 _PREDECESSOR_SECONDS = 1.0
+_STOPPING_SECONDS = 15.0
 
 
 def bind(path: str, gid: int) -> socket.socket:
@@ -50,13 +51,16 @@ def bind(path: str, gid: int) -> socket.socket:
 
 def _lock_for_life(path: str) -> None:
     fd = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
-    deadline = time.monotonic() + _PREDECESSOR_SECONDS
-    while time.monotonic() < deadline:
+    began, socket_path = time.monotonic(), path.removesuffix(".lock")
+    # A server that is stopping removes its socket first, and then finishes its writes.
+    while time.monotonic() - began < (
+        _PREDECESSOR_SECONDS if os.path.exists(socket_path) else _STOPPING_SECONDS
+    ):
         with contextlib.suppress(BlockingIOError):
             return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(0.02)
     raise UserError(
-        f"Another kvtier server has the socket {path.removesuffix('.lock')!r}: "
+        f"Another kvtier server has the socket {socket_path!r}: "
         "stop it, or give --socket another path"
     )
 
@@ -166,4 +170,5 @@ class Connection:
         self._refused = True
         self._node.cache.disconnect(self._peer, time.monotonic())
         del self._node.peers[self._peer]
+        self._node.last_hang_up = time.monotonic()
         self._node.advance_soon()

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_CLIENT_SECONDS = 30.0
 _LAST_CLIENT_SECONDS = 0.5
+_NO_GROUP = 2**32 - 1
 
 
 def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoReturn:
@@ -44,6 +45,8 @@ def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoR
 
 async def _serve(settings: Settings, on_ready: Callable[[], None] | None) -> None:
     gid, path = _group_id(settings.group), settings.socket or runtime_socket()
+    if settings.group and not settings.socket:
+        log.warning("The default socket is for this user alone: give --socket for the group")
     unix_socket = connections.bind(path, gid)
     http_socket = http.bind(settings)
     node = Node(settings, gid)
@@ -73,17 +76,18 @@ async def _serve(settings: Settings, on_ready: Callable[[], None] | None) -> Non
 
 async def _until_deserted(node: Node, stop: asyncio.Event) -> None:
     deadline = time.monotonic() + _FIRST_CLIENT_SECONDS
-    while time.monotonic() < deadline and not stop.is_set():
+    while (node.peers or time.monotonic() < deadline) and not stop.is_set():
         await asyncio.sleep(0.05)
-        if node.peers:
-            deadline = time.monotonic() + _LAST_CLIENT_SECONDS
+        if node.last_hang_up is not None:
+            deadline = node.last_hang_up + _LAST_CLIENT_SECONDS
 
 
 def _group_id(group: str | None) -> int:
     if group is None:
         return -1
     try:
-        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+        numeric = group.isdecimal() and int(group) < _NO_GROUP
+        return int(group) if numeric else grp.getgrnam(group).gr_gid
     except (KeyError, ValueError):
         raise UserError(f"There is no group {group!r}: give --group a name or an id") from None
 

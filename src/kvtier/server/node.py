@@ -31,6 +31,7 @@ class Node:
         self.settings = settings
         self.started = time.monotonic()
         self.peers: dict[int, Callable[[Message], None]] = {}
+        self.last_hang_up: float | None = None
         self._loop = loop = asyncio.get_running_loop()
         self._advancing = False
         self._recorder = Recorder(settings.record) if settings.record else None
@@ -58,6 +59,8 @@ class Node:
         )
         self.cache = Cache(config, self, time.monotonic())
         self.cache.recover(files, time.monotonic())
+        if remote := self.cache.storage.remote:
+            remote.check(time.monotonic())
         self._tick()
 
     def send(self, peer: int, message: Message) -> None:
@@ -86,19 +89,22 @@ class Node:
             raise UserError(f"There is no tier {choice[:40]!r}: choose ram, disk, remote or all")
         if choice == "remote" and self.remote is None:
             raise UserError("This server has no remote tier: it was started without --remote")
-        tiers, storage = _CLEARS[choice], self.cache.storage
+        tiers = _CLEARS[choice]
         if choice == "ram":
             await self.flush()
-        self.cache.clear(tiers)
-        self.advance_soon()
-        await _until(lambda: not storage.disks.deleting and not self._voided_writes())
+        await self._forget(tiers)
         if "remote" in tiers and self.remote is not None:
             try:
                 await asyncio.to_thread(self.remote.wipe)
             except Exception as error:
                 problem = self.remote.describe(error)
                 raise UserError(f"The remote was not cleared ({problem}). Try again.") from None
-            self.cache.clear(["remote"])  # lookups may have seen entries that have gone since
+            await self._forget(tiers)  # lookups may have fetched entries during the wipe
+        if "disk" in tiers and self.cache.storage.disks.deleting:
+            raise UserError(
+                "Some files could not be deleted yet, and a restart would serve them again. "
+                "The server keeps trying: see `kvtier status` for errors, and clear again."
+            )
         return {"cleared": list(tiers)}
 
     async def flush(self) -> None:
@@ -112,6 +118,12 @@ class Node:
         await self.flush()
         if self._recorder is not None:
             self._recorder.close()
+
+    async def _forget(self, tiers: tuple[str, ...]) -> None:
+        disks = self.cache.storage.disks
+        self.cache.clear(tiers)
+        self.advance_soon()
+        await _until(lambda: not (self._voided_writes() or disks.deleting > disks.undeleted))
 
     def _voided_writes(self) -> bool:
         running = (op for queue in self.cache.storage.queues for op in queue.running)

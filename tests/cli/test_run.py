@@ -1,0 +1,78 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from kvtier.cli.run import wired
+from kvtier.errors import UserError
+from tests.support.servers import command, until
+
+FLAG = "--kv-transfer-config"
+OURS = {
+    "kv_connector": "KVTierConnector",
+    "kv_connector_module_path": "kvtier.vllm",
+    "kv_role": "kv_both",
+}
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+RECOMPUTE = {"kv_load_failure_policy": "recompute"}
+FAKE_VLLM = """
+import json, signal, sys
+from kvtier import client, protocol, settings
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+status = client.ask(settings.load_settings({}).socket, protocol.Command("status"))
+print(json.dumps([sys.argv[1:], status["tiers"]["ram"]["capacity_bytes"]]), flush=True)
+sys.stdin.read()
+"""
+
+
+def multi(*connectors):
+    extra = {"kv_connector_extra_config": {"connectors": list(connectors)}}
+    return {"kv_connector": "MultiConnector", "kv_role": "kv_producer"} | extra
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ([], OURS),
+        ([FLAG, '{"kv_role": "kv_consumer"}'], OURS | {"kv_role": "kv_consumer"}),
+        ([FLAG, json.dumps(NIXL)], multi(NIXL, OURS)),
+        ([f"--kv_transfer_config={json.dumps(NIXL)}"], multi(NIXL, OURS)),
+        (
+            [f"{FLAG}.kv_connector", "NixlConnector", f"{FLAG}.kv_role=kv_producer"],
+            multi(NIXL, OURS),
+        ),
+        ([FLAG, json.dumps(multi(NIXL))], multi(NIXL, OURS)),
+        ([FLAG, json.dumps(multi(OURS, NIXL))], multi(OURS, NIXL)),
+    ],
+)
+def test_the_connector_joins_any_that_is_configured(given, expected):
+    *rest, config = wired(["vllm", "serve", *given, "org/model-1.5B"])
+    assert rest == ["vllm", "serve", "org/model-1.5B", FLAG]
+    assert json.loads(config) == expected | RECOMPUTE
+
+
+@pytest.mark.parametrize("value", ["{kv_role: kv_both}", '{"kv_connector": "MultiConnector"}'])
+def test_a_broken_config_is_refused(value):
+    with pytest.raises(UserError, match=r"JSON object|list of connectors"):
+        wired(["vllm", FLAG, value])
+
+
+def test_a_connector_in_a_yaml_file_is_not_silently_replaced(tmp_path):
+    (path := tmp_path / "vllm.yaml").write_text("kv_transfer_config: {}")
+    with pytest.raises(UserError, match="Move kv-transfer-config"):
+        wired(["vllm", f"--config={path}"])
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 7), (signal.SIGKILL, -9)])
+def test_run_passes_on_signals_and_the_exit_code_and_its_server_ends_too(lab, number, code):
+    flags = ["--ram", "8MiB", "--socket", lab.socket, "--http-port", 0, "--http-token", "sesame"]
+    run = command("run", *flags, "--", sys.executable, "-c", FAKE_VLLM, "--port", "8000")
+    with subprocess.Popen(run, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        arguments, pool_bytes = json.loads(process.stdout.readline())
+        process.send_signal(number)
+        assert process.wait() == code
+    assert arguments[:3] == ["--port", "8000", FLAG] and "sesame" not in arguments[3]
+    assert pool_bytes == 8 << 20
+    until(lambda: not lab.socket.exists())
