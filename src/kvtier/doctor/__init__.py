@@ -1,0 +1,31 @@
+"""Checks a machine and its settings. It only reads a running server's status, never its data."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+from kvtier.doctor import host, round_trip, tiers
+from kvtier.doctor.finding import Finding, fail
+from kvtier.errors import UserError
+from kvtier.settings import Settings
+
+Check = Callable[[Settings], Iterator[Finding]]
+
+
+def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
+    checks: list[tuple[str, Check]] = [
+        ("memory", host.memory),
+        ("huge pages", host.huge_pages),
+        ("socket", host.socket),
+        ("vLLM", host.vllm),
+        *[("disk", functools.partial(tiers.disk, directory)) for directory in settings.disk],
+        ("remote", tiers.remote),
+        ("round trip", round_trip.check),
+    ]
+    for subject, check in checks:
+        try:
+            for finding in check(settings):
+                yield subject, finding
+        except UserError as error:
+            yield subject, fail(str(error), "")  # its message has the advice
+        except OSError as error:
+            yield subject, fail(str(error), "Mend that, and run kvtier doctor again.")

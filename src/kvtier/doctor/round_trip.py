@@ -1,0 +1,116 @@
+"""Stores KV through a temporary server, loads it into other blocks, and compares every byte."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtier import protocol
+from kvtier.bench.scratch import scratch_server
+from kvtier.bench.stand_in import StandIn, aligned_bytes, links_of
+from kvtier.device.base import Device
+from kvtier.device.cpu import Cpu
+from kvtier.device.layout import Pages
+from kvtier.doctor.finding import Finding, fail, ok
+from kvtier.doctor.tiers import scratch_folder
+from kvtier.settings import Settings
+
+_BLOCKS, _PAGE_BYTES = 128, 8192
+_SHAPE = (8, _BLOCKS, _PAGE_BYTES)
+_POOL_BYTES = 32 << 20
+
+
+class Kv(Protocol):
+    name: str
+    pages: list[Pages]
+    device: Device
+
+    def write(self, values: NDArray[np.uint8]) -> None: ...
+
+    def read(self) -> NDArray[np.uint8]: ...
+
+
+class HostKv:
+    name = "the CPU"
+
+    def __init__(self) -> None:
+        self._kv = aligned_bytes(*_SHAPE)
+        self.pages = [Pages(layer.ctypes.data, _PAGE_BYTES, _PAGE_BYTES) for layer in self._kv]
+        self.device: Device = Cpu()
+
+    def write(self, values: NDArray[np.uint8]) -> None:
+        self._kv[:] = values
+
+    def read(self) -> NDArray[np.uint8]:
+        return self._kv
+
+
+class CudaKv:
+    """A write is queued behind other work, so a copy that ignored its fence would be caught."""
+
+    name = "the GPU, under concurrent compute"
+
+    def __init__(self, torch: Any) -> None:
+        from kvtier.vllm.devices import device_for
+
+        self._torch, self._beside = torch, torch.cuda.Stream()
+        self._kv = torch.zeros(_SHAPE, dtype=torch.uint8, device="cuda")
+        self.pages = [Pages(layer.data_ptr(), _PAGE_BYTES, _PAGE_BYTES) for layer in self._kv]
+        self.device = device_for(self._kv.device, self.pages)
+
+    def write(self, values: NDArray[np.uint8]) -> None:
+        staged = self._torch.from_numpy(values).cuda()
+        self._compute(50)
+        self._kv.copy_(staged)
+        with self._torch.cuda.stream(self._beside):
+            self._compute(200)  # still running while the KV is copied
+
+    def read(self) -> NDArray[np.uint8]:
+        return np.asarray(self._kv.cpu().numpy())
+
+    def _compute(self, rounds: int) -> None:
+        matrix = self._torch.ones(4096, 4096, device="cuda")
+        for _ in range(rounds):
+            self._torch.mm(matrix, matrix)
+
+
+def check(settings: Settings) -> Iterator[Finding]:
+    kv, random = _kv(), np.random.default_rng()
+    with (
+        scratch_folder(next(iter(settings.disk), tempfile.gettempdir())) as folder,
+        scratch_server(_POOL_BYTES, "--disk", folder) as server,
+        StandIn(
+            server.socket, blocks=_BLOCKS, block_tokens=16, device=kv.device, pages=kv.pages
+        ) as engine,
+    ):
+        links = links_of(os.urandom(8).hex(), _BLOCKS // engine.chunk_blocks)
+        kv.write(values := random.integers(1, 256, _SHAPE, np.uint8))
+        engine.store(links)
+        for name, tier in (("RAM", protocol.RAM), ("disk", protocol.DISK)):
+            blocks = random.permutation(_BLOCKS).tolist()
+            found = engine.look_up(links).tiers == bytes([tier]) * len(links)
+            kv.write(np.zeros_like(values))
+            if not found or engine.load(links, blocks) < len(links):
+                yield fail(f"what was stored did not come back from {name}", "Check the disk.")
+            elif np.array_equal(kv.read()[:, blocks], values):
+                yield ok(f"exact between {name} and {kv.name}")
+            else:
+                yield fail(
+                    f"wrong bytes between {name} and {kv.name}",
+                    "Do not serve with kvtier on this machine, and report this output.",
+                )
+            engine.end_request()
+            server.clear("ram")
+
+
+def _kv() -> Kv:
+    if find_spec("torch") and find_spec("vllm"):
+        import torch
+
+        if torch.cuda.is_available():
+            return CudaKv(torch)
+    return HostKv()

@@ -1,0 +1,161 @@
+import os
+import signal
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+from kvtier.bench.scratch import scratch_server
+from kvtier.bench.stand_in import StandIn, links_of
+from kvtier.device import cpu
+from kvtier.doctor import host, round_trip, tiers
+from kvtier.errors import UserError
+from kvtier.settings import Settings
+from kvtier.tiers.disk import Disk
+from kvtier.tiers.memory import Memory
+from tests.support.stores import S3, Valkey
+
+BARE = """
+import sys
+sys.modules.update(torch=None, vllm=None, numba=None)
+from kvtier.cli import main
+main()
+"""
+
+
+def doctor(*flags, env=None):
+    """Without vLLM and what comes with it."""
+    command = [sys.executable, "-c", BARE, "doctor", *map(str, flags)]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+    assert not result.stderr
+    return result.returncode, result.stdout
+
+
+def levels(findings):
+    findings = list(findings)
+    assert all(finding.advice for finding in findings if finding.level != "ok")
+    return [finding.level for finding in findings]
+
+
+@pytest.fixture(autouse=True)
+def little_and_never_slow(monkeypatch):
+    monkeypatch.setattr(tiers, "_DISK_CHUNKS", 2)
+    monkeypatch.setattr(tiers, "_SLOW", 0)
+
+
+def test_it_passes_beside_a_running_server_and_leaves_its_data_alone(tmp_path):
+    def state():
+        files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+        return files, server.status()["tiers"]
+
+    with scratch_server(1 << 20, "--disk", str(tmp_path)) as server:
+        with StandIn(server.socket) as engine:
+            assert engine.store(links_of("kept", 4)) == 4
+        server.clear("ram")
+        before = state()
+        code, output = doctor("--socket", server.socket, env={"KVTIER_DISK": str(tmp_path)})
+        assert state() == before
+    assert code == 0, output
+    for text in ("answers at", "O_DIRECT", "exact between RAM", "exact between disk"):
+        assert text in output
+
+
+def test_every_failure_is_reported_with_advice(tmp_path):
+    (file := tmp_path / "file").touch()
+    with Valkey(tmp_path, "right") as store:
+        flags = ["--ram", "900TB", "--socket", file, "--disk", file / "disk", "--group", "no such"]
+        code, output = doctor(*flags, "--remote", store.url.replace("right", "s3cr3t"))
+    failed = [line.split()[1] for line in output.splitlines() if line.startswith("FAIL")]
+    assert (code, failed) == (1, ["memory", "socket", "socket", "disk", "remote", "round"])
+    for advice in ("Lower --ram", "Give --socket", "--group", "Give --disk", "credentials"):
+        assert advice in output
+    assert "s3cr3t" not in output
+
+
+def test_the_round_trip_notices_a_copy_that_drops_a_byte(monkeypatch):
+    def short(sources, targets, sizes):
+        cpu._copy_in_turn(sources, targets, sizes - 1)
+
+    monkeypatch.setattr(cpu, "_batch_copy", lambda: short)
+    monkeypatch.setattr(round_trip, "_kv", round_trip.HostKv)
+    findings = list(round_trip.check(Settings()))
+    assert levels(findings) == ["FAIL", "FAIL"]
+    assert all("wrong bytes" in finding.text for finding in findings)
+
+
+@pytest.mark.gpu
+def test_the_round_trip_on_a_gpu():
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    findings = list(round_trip.check(Settings()))
+    assert levels(findings) == ["ok", "ok"] and "GPU" in findings[0].text
+
+
+def test_a_frozen_server_and_a_failing_tier_are_failures(monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "_STATUS_SECONDS", 1)
+    with scratch_server(1 << 20, "--remote", Valkey(tmp_path).url) as server:  # never started
+        settings = Settings(socket=str(server.socket))
+        with StandIn(server.socket) as engine:
+            engine.look_up(links_of("any", 1))
+        assert levels(host.socket(settings)) == ["ok", "FAIL"]
+        os.kill(server.pid, signal.SIGSTOP)
+        with pytest.raises(UserError, match="restart it"):
+            list(host.socket(settings))
+
+
+@pytest.mark.parametrize(("ram", "level"), [(5e9, "ok"), (9.5e9, "warn")])
+def test_memory_is_judged_by_the_cgroup(monkeypatch, tmp_path, ram, level):
+    monkeypatch.setattr(host.machine, "measure", lambda: Memory(10**10, 10**10, "its cgroup"))
+    (finding,) = host.memory(Settings(ram=int(ram), socket=str(tmp_path / "s")))
+    assert finding.level == level and "its cgroup has 10 GB" in finding.text
+
+
+@pytest.mark.parametrize(("mode", "level"), [("advise [never]", "warn"), ("[advise] never", "ok")])
+def test_huge_pages(monkeypatch, tmp_path, mode, level):
+    (tmp_path / "mode").write_text(mode)
+    monkeypatch.setattr(host, "_HUGE_PAGES", tmp_path / "mode")
+    assert levels(host.huge_pages(Settings())) == [level]
+
+
+@pytest.mark.parametrize(
+    ("version", "level"), [("0.9.2", "FAIL"), ("0.32.0+cpu", "ok"), ("1.0", "warn"), (None, "warn")]
+)
+def test_vllm_versions(monkeypatch, version, level):
+    installed = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: version or installed("no-such-package"))
+    assert levels(host.vllm(Settings())) == [level]
+
+
+def test_disk_warnings_and_nothing_left_behind(monkeypatch, tmp_path):
+    def advice(**changes):
+        directory = str(tmp_path / "not/yet")
+        findings = tiers.disk(directory, Settings(disk=(directory,), **changes))
+        return " ".join(finding.advice for finding in findings)
+
+    assert "--disk-direct" in advice(disk_direct=False)
+    assert "--disk-size" in advice(disk_size=10**18)
+    assert "--disk-size" not in advice(disk_size=10**6)
+    monkeypatch.setattr(Disk, "write", lambda *_: None)
+    with pytest.raises(UserError, match="did not return what was written"):
+        advice()
+    assert not list(tmp_path.iterdir())
+
+
+def test_valkey_should_evict_and_be_fast(monkeypatch, tmp_path):
+    with Valkey(tmp_path) as store:
+        settings = Settings(remote=store.url)
+        assert levels(tiers.remote(settings)) == ["ok", "warn"]
+        store.clients[0].config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+        assert levels(tiers.remote(settings)) == ["ok"]
+        monkeypatch.setattr(tiers, "_SLOW", 1e15)
+        assert levels(tiers.remote(settings)) == ["warn"]
+        assert not store.names()
+
+
+def test_s3(monkeypatch, tmp_path):
+    with S3(tmp_path) as store:
+        for name, value in store.env.items():
+            monkeypatch.setenv(name, value)
+        assert levels(tiers.remote(Settings(remote=store.url))) == ["ok"]
+        assert not store.names()
