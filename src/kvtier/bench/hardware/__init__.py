@@ -12,7 +12,7 @@ __all__ = ["fio_speed", "measure", "memcpy_speed"]
 
 
 def measure(directory: Path, remote: str | None, progress: Callable[[str], None]) -> list[Figure]:
-    """It needs 6 GB of memory and 3 GB in `directory`."""
+    """It needs 6 GB of memory and 2 GB in `directory`."""
     steps: dict[str, Callable[[], list[Figure]]] = {
         "copies at block size 128": lambda: speeds.copies(128),
         "copies at block size 16": lambda: speeds.copies(16),

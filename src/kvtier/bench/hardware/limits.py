@@ -5,13 +5,11 @@ import json
 import math
 import mmap
 import os
-import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -33,7 +31,11 @@ def memcpy_speed() -> float:
 
 def fio_speed(directory: Path, file_bytes: int) -> float | None:
     """None without fio, or where the file system refuses O_DIRECT."""
-    with fio(directory, file_bytes, _FIO_BYTES) as sample:
+    data = os.urandom(max(file_bytes, _FIO_BLOCK_BYTES))
+    with TemporaryDirectory(dir=directory) as folder:
+        for number in range(math.ceil(_FIO_BYTES / len(data))):
+            Path(folder, str(number)).write_bytes(data)
+        sample = fio(Path(folder))
         return statistics.median(sample() for _ in range(3)) if sample else None
 
 
@@ -49,28 +51,27 @@ def memcpy(size: int) -> Sample:
     return sample
 
 
-@contextmanager
-def fio(directory: Path, file_bytes: int, total_bytes: int) -> Iterator[Sample | None]:
-    """Bytes per second of direct reads, from files that fio has written."""
-    file_bytes = math.ceil(file_bytes / _FIO_BLOCK_BYTES) * _FIO_BLOCK_BYTES
-    files = math.ceil(total_bytes / file_bytes / _FIO_THREADS)
-    command = ["fio", "--name=limit", "--direct=1", "--thread", f"--numjobs={_FIO_THREADS}"]
-    command += [f"--bs={_FIO_BLOCK_BYTES}", f"--nrfiles={files}", f"--size={files * file_bytes}"]
-    command += ["--file_service_type=sequential", "--group_reporting", "--output-format=json"]
-    with TemporaryDirectory(dir=directory) as folder:
+def fio(folder: Path) -> Sample | None:
+    """Bytes per second of direct reads of the files under a folder, each read once."""
+    files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    for file in files:
+        with open(folder / file, "rb") as written:
+            os.fsync(written)
+    command = ["fio", "--readonly", "--rw=read", "--direct=1", f"--bs={_FIO_BLOCK_BYTES}"]
+    command += ["--thread", "--file_service_type=sequential", "--group_reporting"]
+    for job in range(min(_FIO_THREADS, len(files))):
+        command += [f"--name={job}", "--filename=" + ":".join(map(str, files[job::_FIO_THREADS]))]
 
-        def sample() -> float:
-            report = subprocess.check_output([*command, "--rw=read"], cwd=folder, text=True)
-            return float(json.loads(report[report.index("{") :])["jobs"][0]["read"]["bw_bytes"])
+    def sample() -> float:
+        run = [*command, "--output-format=json"]
+        report = subprocess.run(run, cwd=folder, capture_output=True, text=True, check=True).stdout
+        return float(json.loads(report[report.index("{") :])["jobs"][0]["read"]["bw_bytes"])
 
-        write = [*command, "--rw=write", "--end_fsync=1"]
-        if (
-            shutil.which("fio")
-            and not subprocess.run(write, cwd=folder, capture_output=True).returncode
-        ):
-            yield sample
-        else:
-            yield None
+    try:
+        sample()
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        return None
+    return sample
 
 
 def touch_seconds(size: int) -> float:

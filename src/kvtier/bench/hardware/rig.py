@@ -61,6 +61,9 @@ def write_down(server: CacheServer, engine: StandIn, links: list[bytes], tier: s
     blocks = np.arange(len(links) * engine.chunk_blocks) % engine.kv.shape[1]
     timed(lambda: engine.store(links, blocks.tolist()), len(links))
     wait_until(lambda: not server.status()["tiers"][tier]["pending_writes"], f"the {tier} tier")
+    for queue in server.status()["tiers"][tier]["queues"]:
+        if queue["last_error"]:
+            raise UserError(f"Writing to {queue['name']} failed: {queue['last_error']}")
 
 
 def read_speed(server: CacheServer, engine: StandIn, links: list[bytes]) -> float:

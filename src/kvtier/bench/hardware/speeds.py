@@ -36,15 +36,15 @@ def copies(block_tokens: int, chunks: int = 128, repeats: int = 15) -> list[Figu
 
 
 def disk(directory: Path, chunks: int = 224, repeats: int = 7) -> list[Figure]:
-    """Against fio. The server's memory is read after this work."""
+    """Against fio on the same files. The server's memory is read after this work."""
     size, links = chunks * CHUNK_BYTES, links_of("disk", chunks)
     with (
         TemporaryDirectory(dir=directory) as folder,
         scratch_server(size * 3 // 2, "--disk", folder, "--disk-size", f"{2 * size}B") as server,
         rig.engine_for(server, 8) as engine,
-        limits.fio(directory, CHUNK_BYTES, size) as fio,
     ):
         rig.write_down(server, engine, links, "disk")
+        fio = limits.fio(Path(folder))
         speed = rig.in_turns(
             "disk to pool", "B/s", lambda: rig.read_speed(server, engine, links), fio, repeats
         )

@@ -1,0 +1,57 @@
+"""Each measurement at a tiny size. Speeds are not asserted."""
+
+import shutil
+
+import pytest
+
+from kvtier.bench.hardware import limits, remote, rig, server, speeds
+from kvtier.errors import UserError
+from tests.support.stores import Cluster, Valkey
+
+
+def assert_measured(figures, count):
+    assert len({figure.name for figure in figures}) == count
+    assert all(figure.value > 0 and figure.limit > 0 for figure in figures)
+
+
+def test_copies():
+    assert_measured(speeds.copies(16, chunks=2, repeats=2), 2)
+
+
+def test_disk(tmp_path):
+    speed, memory = speeds.disk(tmp_path, chunks=3, repeats=1)
+    assert speed.value > 0 and 10e6 < memory.value < memory.limit
+    assert not list(tmp_path.iterdir())
+
+
+def test_fio_is_optional(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "_FIO_BYTES", 1 << 23)
+    if shutil.which("fio"):
+        assert limits.fio_speed(tmp_path, 1000) > 0
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert limits.fio_speed(tmp_path, 1000) is None
+
+
+def test_the_server(tmp_path):
+    figures = server.start(1 << 24, 1) + server.recovery(tmp_path, 500, 1) + server.index(5000, 3)
+    assert_measured(figures, 4)
+
+
+@pytest.mark.parametrize("kind", [Valkey, Cluster])
+def test_the_remote_keeps_what_it_had_and_no_more(tmp_path, monkeypatch, kind):
+    with kind(tmp_path) as store:
+        store.put(theirs := "kvtier:v1:" + "0" * 48, b"x")
+        monkeypatch.setenv("PATH", str(tmp_path))  # without valkey-benchmark
+        assert_measured(remote.reads(store.url, chunks=2, repeats=1), 1)
+        assert store.names() == [theirs]
+    with pytest.raises(UserError, match="Cannot reach"):
+        remote.reads(store.url)
+
+
+def test_an_outage():
+    assert_measured(remote.outage("s3://bucket", repeats=3), 1)
+
+
+def test_a_transfer_that_falls_short_gives_no_figure():
+    with pytest.raises(UserError, match="3 chunks and not 4"):
+        rig.timed(lambda: 3, 4)
