@@ -77,3 +77,25 @@ def test_credentials_are_shown_nowhere(store, node, monkeypatch):
         shown = server.call("/status") + server.call("/metrics") + server.log.read_text()
         for secret in ("s3cr3t", quote(PASSWORD, safe=""), "kvtier-test-"):
             assert secret not in shown
+
+
+@on("valkey", "s3")
+def test_a_decoder_waits_for_a_hand_off_from_another_node(store, node):
+    prefiller, decoder = node(), node("--timeout", "20")
+    links, found = LINKS[:5], []
+
+    def ask(engine, **role):
+        engine.ticket, tokens = 1000, 4 * engine.chunk_tokens + 100
+        engine.client.send(protocol.Lookup(1000, links, tail_end=tokens, **role))
+
+    def answered():
+        found.extend(m for m in decoder.engine.client.poll() if isinstance(m, protocol.Found))
+        return found
+
+    ask(prefiller.engine, offers="request")
+    prefiller.share(links[:2])
+    ask(decoder.engine, awaits="request")
+    wait_until(lambda: decoder.server.status()["tickets"], "the decoder's lookup", 20)
+    prefiller.share(links)
+    wait_until(answered, "the decoder's answer", 30)
+    assert found[0].hit == decoder.load(links) == 5

@@ -167,10 +167,7 @@ class Cluster(Valkey):
 
 
 class S3(Store):
-    """SeaweedFS with one bucket. Names are relative to the bucket; kvtier's begin with `cache/`.
-
-    It keeps its objects over a restart, after which it refuses writes for 15 s.
-    """
+    """SeaweedFS with one bucket. Names are relative to the bucket; kvtier's begin with `cache/`."""
 
     KEY, SECRET = "kvtier-test-key", "kvtier-test-secret"
 
@@ -187,8 +184,7 @@ class S3(Store):
             "ip.bind": HOST,
             "master.telemetry": "false",
             "master.peers": "none",
-            "master.volumeSizeLimitMB": 256,
-            "volume.max": 64,
+            "volume.max": 16,
             "volume.minFreeSpace": 0,
             "s3": "true",
             "s3.config": folder / "s3.json",
@@ -196,6 +192,8 @@ class S3(Store):
         }
         command = [program("weed"), "-logtostderr", "server"]
         command += [f"-{flag}={value}" for flag, value in flags.items()]
+        # It would make seven, and stall writes for 15 s while it does.
+        one_volume = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         self._ports = ports
         self.endpoint = f"http://{HOST}:{ports['s3.port']}"
         self.client = S3Store(
@@ -208,7 +206,7 @@ class S3(Store):
         )
         super().__init__(
             f"s3://bucket/cache?endpoint={self.endpoint}",
-            [Process(command, ports["s3.port"], folder / "weed.log")],
+            [Process(command, ports["s3.port"], folder / "weed.log", one_volume)],
             {"AWS_ACCESS_KEY_ID": self.KEY, "AWS_SECRET_ACCESS_KEY": self.SECRET, "NO_PROXY": HOST},
         )
 
