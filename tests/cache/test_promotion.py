@@ -64,6 +64,15 @@ def test_chains_that_return_on_a_rhythm_are_in_ram_by_then():
     assert 0 < node.cache.ledger.promoted < 4 * USERS * LENGTH
 
 
+def test_cleared_ram_stays_empty_until_requests_come():
+    node = Node()
+    for _ in range(4):
+        node.round()
+    node.cache.clear(["ram"], node.now)
+    node.wait(USERS * TICKS_A_TURN)
+    assert node.cache.storage.index.ram.count == 0
+
+
 def test_promotion_lets_go_of_its_chunks_when_reads_hang():
     node = Node()
     for _ in range(3):

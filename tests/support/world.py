@@ -173,7 +173,7 @@ class World:
         self.cache.tick(self.now)
 
     def clear(self, *tiers):
-        self.cache.clear(tiers or TIERS)
+        self.cache.clear(tiers or TIERS, self.now)
         if not tiers:
             self.clears += 1
             for op in [op for op in self.ops if op.queue == REMOTE_QUEUE and isinstance(op, Write)]:

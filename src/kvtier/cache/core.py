@@ -83,8 +83,9 @@ class Cache:
         self.storage.finish(op, now)
         self._stirred |= isinstance(op, Probe)
 
-    def clear(self, tiers: Collection[str]) -> None:
+    def clear(self, tiers: Collection[str], now: float) -> None:
         if "ram" in tiers:
+            self.promotion.clear(now)
             self.transfers.void_stores(list(self.workers.values()))
         self.storage.clear(tiers)
 

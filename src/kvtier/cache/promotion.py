@@ -1,5 +1,7 @@
 """While the disks are idle, read ahead what the policy expects to be asked for."""
 
+import math
+
 from kvtier.cache.chunk import Chunk
 from kvtier.cache.ledger import Ledger
 from kvtier.cache.planner import EXPECTED, Planner, Stream
@@ -14,25 +16,38 @@ class Promotion:
         self._planner = planner
         self._ledger = ledger
         self.streams: dict[Stream, float] = {}
+        self._cleared = -math.inf
+
+    def clear(self, now: float) -> None:
+        """RAM stays as empty as the operator left it, until requests fill it."""
+        self._cleared = now
+        for stream in list(self.streams):
+            self._end(stream)
 
     def tick(self, now: float) -> None:
         index, disks = self._storage.index, self._storage.disks
         for stream, deadline in list(self.streams.items()):
             if stream.cursor == len(stream.chunks) or now > deadline:
-                del self.streams[stream]
-                self._planner.remove(stream)
-                self._ledger.promoted += len(stream.fetched)
-                index.release(stream.chunks)
+                self._end(stream)
         if self.streams or not disks.queues or any(queue.reads.running for queue in disks.queues):
             return
         for number, key in enumerate(index.policy.expected(now)):
             chunks = _prefix(index.chunks.get(key))
-            if any(chunk.slot is None for chunk in chunks):
+            if (
+                any(chunk.slot is None for chunk in chunks)
+                and chunks[-1].visit.time > self._cleared
+            ):
                 for chunk in chunks:
                     chunk.claims += 1
                 stream = Stream("", (EXPECTED, 0, number), chunks)
                 self.streams[stream] = now + _GIVE_UP_SECONDS * (number + 1)
                 self._planner.add(stream)
+
+    def _end(self, stream: Stream) -> None:
+        del self.streams[stream]
+        self._planner.remove(stream)
+        self._ledger.promoted += len(stream.fetched)
+        self._storage.index.release(stream.chunks)
 
 
 def _prefix(chunk: Chunk | None) -> list[Chunk]:

@@ -121,7 +121,7 @@ class Node:
 
     async def _forget(self, tiers: tuple[str, ...]) -> None:
         disks = self.cache.storage.disks
-        self.cache.clear(tiers)
+        self.cache.clear(tiers, time.monotonic())
         self.advance_soon()
         await _until(lambda: not (self._voided_writes() or disks.deleting > disks.undeleted))
 

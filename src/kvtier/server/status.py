@@ -1,5 +1,6 @@
 """The server's state as plain data: what `status`, `explain` and the metrics are made from."""
 
+import os
 import time
 from typing import Any
 
@@ -39,6 +40,7 @@ def status(node: Node) -> dict[str, Any]:
     cache, ledger = node.cache, node.cache.ledger
     return {
         "version": __version__,
+        "pid": os.getpid(),
         "uptime_seconds": round(time.monotonic() - node.started, 1),
         "settings": describe(node.settings),
         "tiers": _tiers(node),
