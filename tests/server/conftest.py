@@ -1,1 +1,0 @@
-from tests.support.servers import lab  # noqa: F401
