@@ -1,6 +1,7 @@
 """What differs between the vLLM releases that kvtier supports, and what vLLM has no hook for."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
@@ -45,9 +46,15 @@ def shorten_prompt(request: Any, by: int, hash_tokens: int, vllm_config: Any) ->
         del request.block_hashes[request.num_tokens // hash_tokens :]
 
 
-def device_cache(manager: Any) -> object:
-    """Another object after each reset of the device's prefix cache."""
-    return manager.block_pool.cached_block_hash_to_block
+def on_device_reset(manager: Any, callback: Callable[[], None]) -> None:
+    """Connectors hear of a reset of the device's prefix cache only if it is meant for them too."""
+    reset = manager.reset_prefix_cache
+
+    def reset_and_tell() -> Any:
+        callback()
+        return reset()
+
+    manager.reset_prefix_cache = reset_and_tell
 
 
 def enclosing_config() -> Any:

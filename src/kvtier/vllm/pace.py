@@ -6,6 +6,7 @@ from collections import deque
 _PREFILL_TOKENS = 128  # a smaller step measures overhead, not speed
 _KEPT = 0.8
 _MOST_DELAYED = 4
+_NEGLIGIBLE_SECONDS = 0.02  # about a step, and below what the estimates can tell apart
 _UNMEASURED_PATIENCE_SECONDS = 60.0
 
 
@@ -36,7 +37,7 @@ class Pace:
 
     def worth_waiting(self, seconds: float, tokens: int, others: int) -> bool:
         """Recomputing delays the others in the batch too, and waiting delays nobody else."""
-        if not self._tokens:
+        if not self._tokens or seconds < _NEGLIGIBLE_SECONDS:
             return True
         return seconds <= self._time_to_compute(tokens) * min(1 + others, _MOST_DELAYED)
 

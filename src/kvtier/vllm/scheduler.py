@@ -49,11 +49,9 @@ class SchedulerSide:
         _, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
         self._lookahead = vllm_config.num_prefill_lookahead_tokens
         self._config = vllm_config
-        self._manager = manager
         self._alone = alone
         self._recurrent = any(group.recurrent for group in groups)
         self._keep_partial_loads = len(groups) == 1 and groups[0].window is None
-        self._device_cache = compat.device_cache(manager)
         self._adapters = Adapters()
         self._tickets = itertools.count()
         self._tracks: dict[str, Track] = {}
@@ -69,9 +67,11 @@ class SchedulerSide:
         self.stores = Stores(
             self.lookups, manager, hello.shards, self.events if publishes else None
         )
+        if vllm_config.weight_transfer_config is not None:
+            # After an update, trainers often reset only the device's cache.
+            compat.on_device_reset(manager, self.begin_private_epoch)
 
     def arrive(self, request: Any) -> None:
-        self._follow_weight_updates()
         left_to_decoder = max(1, self._lookahead)
         # A streaming session rewrites its own tokens.
         cacheable = not (request.resumable or compat.must_compute_all(request))
@@ -107,7 +107,6 @@ class SchedulerSide:
         return self._tracks[request.request_id]
 
     def end_step(self, output: Any) -> Orders:
-        self._follow_weight_updates()
         self.lookups.poll(expecting=bool(self.stores.pending))
         states = output.kv_connector_block_state.boundary_state_offloads
         for request_id in output.preempted_req_ids or ():
@@ -146,16 +145,9 @@ class SchedulerSide:
     def begin_private_epoch(self) -> None:
         """The weights may have changed, and the other engines' KV is still good for them."""
         log.warning("kvtier: the cache was reset, so this engine now shares no KV with others")
-        self._device_cache = compat.device_cache(self._manager)
         for track in self._tracks.values():
             track.may_store &= not (track.running or track.loaded)
         self.lookups.begin_private_epoch()
-
-    def _follow_weight_updates(self) -> None:
-        """Trainers often reset only the device's cache after an update."""
-        updatable = self._config.weight_transfer_config is not None
-        if updatable and compat.device_cache(self._manager) is not self._device_cache:
-            self.begin_private_epoch()
 
     def _start(self, track: Track, unchecked_loads: bool) -> None:
         """The request computes its first step, or the first since it was preempted."""

@@ -39,7 +39,8 @@ def hello_of(
     layers = vllm_config.compilation_config.static_forward_context
     # Ranks that hold the same KV, as with MLA, get the same parts and so store it once.
     place = {"stage": stage, "rank": rank // kv_cache_config.kv_tp_replicas}
-    parts, shown = [], {}
+    parts: list[Part] = []
+    shown: dict[str, str] = {}
     for number, group in enumerate(kv_cache_config.kv_cache_groups):
         specs = compat.layer_specs(group)
         views = [kv_caches[name] for name in specs]

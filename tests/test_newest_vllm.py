@@ -1,0 +1,27 @@
+"""Runs tests/vllm again on the newest vLLM, which `scripts/setup.sh` installs apart."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+NEWEST = Path(sys.prefix, "vllm-newest")
+
+
+@pytest.mark.e2e
+def test_the_contract_holds_on_the_newest_vllm():
+    environment = os.environ | {"PYTHONPATH": str(NEWEST)}
+
+    def python(*arguments):
+        run = subprocess.run(
+            [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+        )
+        assert run.returncode == 0, run.stdout[-20_000:] + run.stderr[-5000:]
+        return run.stdout
+
+    found = python("-c", "import importlib.util as u; print(u.find_spec('vllm').origin)")
+    assert found.startswith(str(NEWEST)), "run scripts/setup.sh"
+    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/vllm")

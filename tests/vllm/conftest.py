@@ -1,0 +1,84 @@
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from kvtier.bench.processes import CacheServer, wait_until
+
+os.environ |= {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_TARGET_DEVICE": "cpu",
+}
+
+
+class Server(CacheServer):
+    def wait_until_idle(self):
+        """After every fault: no ticket, pin or write is left."""
+
+        def idle():
+            status = self.status()
+            writes = status["tiers"].get("disk", {}).get("pending_writes")
+            return not (status["tickets"] or status["pins"] or writes)
+
+        wait_until(idle, "the server to let go of everything", 20)
+
+    def wait_for(self, condition):
+        wait_until(lambda: condition(self.status()), "the server's status to change", 20)
+
+    def files(self):
+        self.wait_until_idle()
+        return sorted(self.socket.parent.glob("disk/kvtier/v1/*/*"), key=os.path.getmtime)
+
+
+@contextlib.contextmanager
+def _server(*flags):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        folder = Path(name)
+        flags = ("--ram", "64MB", "--disk", f"{folder}/disk", "--disk-size", "1GB", *flags)
+        with Server(*flags, socket=folder / "socket", log=folder / "log") as server:
+            yield server
+            print(server.log.read_text())
+            server.check_alive()
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with _server() as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    shared_server.start().wait().clear()
+    yield shared_server
+    shared_server.wait_until_idle()
+
+
+@pytest.fixture
+def own_server():
+    """Starts a server with other flags."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags: stack.enter_context(_server(*flags))
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    from tests.vllm.rig import write_model
+
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def engine(server, model):
+    """Starts engines, which stop when the test ends."""
+    from tests.vllm.rig import running
+
+    def start(kind="full", role="kv_both", server=server, model=model, connector=None, **arguments):
+        rig = running(model, connector or server.connector(role), kind, **arguments)
+        return stack.enter_context(rig)
+
+    with contextlib.ExitStack() as stack:
+        yield start

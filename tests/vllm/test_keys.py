@@ -1,0 +1,141 @@
+"""Whatever changes KV must change its key, and nothing else should."""
+
+import json
+import shutil
+
+import pytest
+from vllm.config import ParallelConfig, WeightTransferConfig
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+
+from kvtier.errors import UserError
+from kvtier.vllm import support
+from tests.vllm.rig import prompt, write_model, write_old_file
+
+pytestmark = pytest.mark.fault(1)
+
+
+def adapter(folder, content, number):
+    folder.mkdir(exist_ok=True)
+    write_old_file(folder / "adapter.bin", content)
+    write_old_file(folder / "adapter_config.json", b"{}")
+    return {"lora_request": LoRARequest("adapter", number, str(folder))}
+
+
+def test_a_cache_salt_keeps_tenants_apart(engine):
+    rig, tokens = engine(), prompt(600)
+    hits = [rig.ask(tokens, cache_salt=salt).cached for salt in (None, "a", "b", "a", None)]
+    assert hits == [0, 0, 0, 512, 512]
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"dtype": "float16"}, "dtype"),
+        ({"kv_cache_dtype": "fp8"}, "cache_dtype"),
+        ({"hf_overrides": {"rms_norm_eps": 0.1}}, "model_config"),
+        ({"prefix_caching_hash_algo": "sha256_cbor"}, "hash_algorithm"),
+        ({"PYTHONHASHSEED": "7"}, "hash_seed"),
+    ],
+)
+@pytest.mark.fault(12)
+def test_another_namespace_misses_and_is_named(engine, server, monkeypatch, change, field):
+    first, tokens = engine(), prompt(600)
+    first.ask(tokens)
+    assert first.ask(tokens).cached == 512
+    if "PYTHONHASHSEED" in change:
+        monkeypatch.setenv(*change.popitem())
+    second = engine(**change)
+    answer = second.ask(tokens)
+    assert answer.cached == 0
+    (story,) = json.loads(server.call(f"/requests/{answer.id}"))["engines"]
+    assert story["missed"] == {"another namespace": 600} and field in story["differing_fields"]
+    engines = {each["name"]: each for each in server.status()["engines"]}
+    assert field in engines[second.name]["differs_from"][first.name]
+
+
+def test_weights_are_known_by_their_bytes_and_not_their_path(engine, tmp_path):
+    model, tokens = write_model(tmp_path / "model", b"old"), prompt(600)
+    engine(model=model).ask(tokens)
+    moved = shutil.copytree(model, tmp_path / "moved")
+    assert engine(model=write_model(model, b"new")).ask(tokens).cached == 0
+    assert engine(model=moved).ask(tokens).cached == 512
+
+
+def test_weights_written_while_the_engine_started_are_trusted_by_nobody_else(engine, tmp_path):
+    model, tokens = write_model(tmp_path / "model"), prompt(600)
+    (model / "model.bin").touch()
+    rigs = [engine(model=model), engine(model=model)]
+    assert [rig.ask(tokens).cached for rig in rigs * 2] == [0, 0, 512, 512]
+
+
+def test_weights_id_overrides_the_files(engine, server):
+    tokens = prompt(600)
+    rigs = [engine(connector=server.connector(weights_id=name)) for name in "aba"]
+    assert [rig.ask(tokens).cached for rig in rigs] == [0, 0, 512]
+
+
+def test_an_adapter_is_known_by_its_bytes(engine, tmp_path):
+    rig, tokens = engine(enable_lora=True), prompt(600)
+    assert rig.ask(tokens).cached == 0
+    assert [rig.ask(tokens, **adapter(tmp_path, b"old", n)).cached for n in (1, 2)] == [0, 512]
+    reloaded = adapter(tmp_path, b"new", 3)
+    assert [rig.ask(tokens, **reloaded).cached for _ in range(2)] == [0, 512]
+    changed_in_place = adapter(tmp_path, b"old", 3)
+    assert [rig.ask(tokens, **changed_in_place).cached for _ in range(2)] == [0, 0]
+    assert rig.ask(tokens).cached == 512
+
+
+def test_an_image_is_part_of_the_key_from_where_it_starts(engine):
+    rig, tokens = engine(), prompt(1100)
+    rig.scheduler._try_schedule_encoder_inputs = lambda _, start, count, budget, **__: (
+        ([], count, budget, [], [])  # the fake model has no encoder
+    )
+
+    def hit(image):
+        feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(300, 100))
+        return rig.ask(tokens, mm_features=[feature]).cached
+
+    assert [hit("cat"), hit("dog"), hit("cat")] == [0, 256, 1024]
+
+
+def test_prompt_logprobs_skip_the_cache(engine, server):
+    rig, tokens = engine(), prompt(600)
+    rig.ask(tokens)
+    server.clear("ram")
+    assert rig.ask(tokens, sampling={"prompt_logprobs": 1}).sources == {"computed": 600}
+    assert server.status()["tiers"]["ram"]["chunks"] == 0
+
+
+def test_after_sleep_an_engine_uses_no_earlier_kv_and_others_keep_theirs(engine):
+    rig, other, tokens = engine(), engine(), prompt(600)
+    rig.ask(tokens)
+    rig.core.sleep(level=2)
+    rig.weights = b"updated"
+    rig.core.wake_up()
+    assert [each.ask(tokens).cached for each in (rig, rig, other)] == [0, 512, 512]
+
+
+def test_with_weight_transfer_any_reset_ends_the_kv_before_it(engine):
+    rig, tokens = engine(weight_transfer_config=WeightTransferConfig()), prompt(600)
+    rig.ask(tokens)
+    rig.weights = b"updated"
+    assert rig.ask(tokens).cached == 0
+    assert engine().ask(tokens).cached == 0
+
+
+@pytest.mark.parametrize(
+    ("parallel", "message"),
+    [
+        ({"nnodes": 2}, "spans machines"),
+        ({"decode_context_parallel_size": 2}, "context parallelism"),
+    ],
+)
+def test_topologies_that_cannot_be_served_are_refused(parallel, message):
+    class Config:
+        parallel_config = ParallelConfig(
+            tensor_parallel_size=2, distributed_executor_backend="mp", **parallel
+        )
+
+    with pytest.raises(UserError, match=message):
+        support.check_topology(Config)

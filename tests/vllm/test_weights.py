@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from kvtier.vllm import weights
+
+
+@pytest.mark.parametrize("changed", range(20))
+def test_sampling_sees_a_change_to_any_one_tensor(tmp_path, monkeypatch, changed):
+    monkeypatch.setattr(weights, "_READ_WHOLE_BYTES", 0)
+    monkeypatch.setattr(weights, "_SAMPLES_PER_FILE", 1)
+    tensors = {f"t{n}": np.zeros(3 if n % 2 else 50_000, np.float32) for n in range(20)}
+
+    def identity():
+        save_file(tensors, tmp_path / "model.safetensors")
+        return weights.identity(weights.weight_files(tmp_path))
+
+    before = identity()
+    assert identity() == before
+    tensors[f"t{changed}"] += 1
+    assert identity() != before
+
+
+def test_other_formats_are_sampled_evenly(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_READ_WHOLE_BYTES", 0)
+    path, found = tmp_path / "model.gguf", set()
+    for last in (b"a", b"b"):
+        path.write_bytes(b"GGUF" + bytes(100_000) + last * 5000)
+        found.add(weights.identity([path]))
+    assert len(found) == 2
