@@ -74,6 +74,14 @@ class PdSetup(PacedSetup):
 
 
 @dataclass
+class SoakSetup(PacedSetup):
+    device: Device = 100_000_000
+    ram: Ram = 200_000_000
+    disk_size: DiskSize = 800_000_000
+    bytes_per_token: Annotated[int, Option(min=512, help="The paced engine's KV size.")] = 4096
+
+
+@dataclass
 class TiersSetup(Setup):
     device: Device = 500_000_000
     ram: Ram = 1_000_000_000
@@ -138,6 +146,13 @@ class Pd:
     num_users: Annotated[int, Option(min=1, help="Conversations, which take turns.")] = 12
     num_rounds: NumRounds = 3
     answer_len: AnswerLen = 100
+
+
+@dataclass
+class Soak:
+    minutes: Annotated[float, Option(min=0.1, max=1e5, help="How long to run.")] = 30
+    fault_seconds: Annotated[float, Option(min=0.1, help="Mean time between faults.")] = 8
+    seed: Annotated[int, Option(help="Chooses the faults and the traffic.")] = 0
 
 
 @dataclass

@@ -112,7 +112,7 @@ class Process:
         return self
 
     def wait(self, timeout: float = 600) -> Self:
-        wait_until(self._is_ready, f"{self.url} to be ready: see {self.log}", timeout)
+        wait_until(self.is_ready, f"{self.url} to be ready: see {self.log}", timeout)
         return self
 
     def check_alive(self) -> None:
@@ -146,7 +146,7 @@ class Process:
     def metrics(self) -> "Metrics":
         return Metrics(self.call("/metrics"))
 
-    def _is_ready(self) -> bool:
+    def is_ready(self) -> bool:
         self.check_alive()
         try:
             self.call(self.health_path, timeout=2)
@@ -162,7 +162,7 @@ def together(*processes: Process) -> Iterator[None]:
         for process in processes:
             stack.callback(process.stop)
             process.start()
-        wait_until(lambda: all([p._is_ready() for p in processes]), "start-up", 600)  # noqa: C419
+        wait_until(lambda: all([p.is_ready() for p in processes]), "start-up", 600)  # noqa: C419
         yield
 
 

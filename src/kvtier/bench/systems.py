@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from kvtier.bench.lmcache import LMCacheServer
 from kvtier.bench.options import PacedSetup, Setup
 from kvtier.bench.paced import BLOCK_TOKENS, LAYER_BYTES, PacedEngine
-from kvtier.bench.processes import CacheServer, Engine, Process, Router, free_port, wait_until
+from kvtier.bench.processes import HOST, CacheServer, Engine, Process, Router, free_port, wait_until
 from kvtier.errors import UserError
 
 STALL = "stall milliseconds"
@@ -166,8 +166,10 @@ def build(
 ) -> System:
     """The named system, not yet started."""
 
-    def engine(part: str, connector: Mapping[str, Any] | None = None, **env: str) -> Engine:
-        return make_engine(name, logs / f"{name}-{part}.log", connector, env)
+    def engine(
+        part: str, connector: Mapping[str, Any] | None = None, env: Mapping[str, str] | None = None
+    ) -> Engine:
+        return make_engine(name, logs / f"{name}-{part}.log", connector, env or {})
 
     server_log, router_log = logs / f"{name}-server.log", logs / f"{name}-router.log"
     roles = ("kv_producer", "kv_consumer")
@@ -186,22 +188,19 @@ def build(
         prefiller, decoder = (engine(role, server.connector(role)) for role in roles)
         return KVTier(Disaggregated(name, prefiller, decoder, router_log), server)
     if name == "nixl":
-        prefiller, decoder = (
-            engine(
-                role,
-                {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"},
-                UCX_NET_DEVICES="lo",
-                UCX_TLS="tcp,sm,self",
-                VLLM_NIXL_SIDE_CHANNEL_HOST="127.0.0.1",
-                VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port()),
-            )
-            for role in roles
-        )
+        prefiller, decoder = (engine(role, *nixl(role)) for role in roles)
         return Disaggregated(name, prefiller, decoder, router_log)
     if name.startswith("lmcache"):
         peer = LMCacheServer(name, setup, disk, server_log)
-        return LMCache(name, engine("engine", peer.connector, **peer.env), peer)
+        return LMCache(name, engine("engine", peer.connector, peer.env), peer)
     return Plain(name, engine("engine"))
+
+
+def nixl(role: str) -> tuple[dict[str, str], dict[str, str]]:
+    """NixlConnector's config and variables, for a CPU and loopback."""
+    env = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,sm,self"}
+    env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": HOST, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+    return {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}, env
 
 
 def _split(flags: str) -> list[str]:

@@ -88,6 +88,14 @@ def pd(workload: options.Pd, setup: options.PdSetup) -> None:
     run(workload, setup)
 
 
+@_command
+def soak(workload: options.Soak, setup: options.SoakSetup) -> None:
+    """Verify every loaded byte while servers and engines are killed and files damaged."""
+    from kvtier.bench.soak.run import run
+
+    run(workload, setup)
+
+
 @app.command()
 def compare(
     old: Annotated[Path, typer.Argument(help="The earlier results.json, or its folder.")],

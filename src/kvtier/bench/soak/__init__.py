@@ -1,0 +1,1 @@
+"""`kvtier bench soak`: conversations on engines that verify their KV, under faults."""
