@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -100,7 +101,7 @@ def _merged(old: Any, new: Any) -> Any:
 def _check_vllm_config_file(command: list[str]) -> None:
     """Our flag would silently replace a connector that is named in vLLM's YAML file."""
     words = [part for word in command for part in word.split("=", 1)]
-    for flag, path in zip(words, words[1:], strict=False):
+    for flag, path in itertools.pairwise(words):
         if flag == "--config" and os.path.isfile(path):
             text = Path(path).read_text(errors="replace").replace("_", "-")
             if _FLAG.lstrip("-") in text:
