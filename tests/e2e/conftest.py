@@ -1,0 +1,33 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from kvtier.bench.processes import CacheServer
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.e2e)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    """On a disk, and short enough for sockets."""
+    with tempfile.TemporaryDirectory(prefix="kvtier-test-", dir="/var/tmp") as name:
+        yield Path(name)
+
+
+@pytest.fixture(autouse=True)
+def show_logs(folder):
+    yield
+    for log in sorted(folder.glob("*.log")):
+        print(f"--- {log.name}", *log.read_text(errors="replace").splitlines()[-30:], sep="\n")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    flags = ["--ram", "400MB", "--disk", str(folder / "disk"), "--disk-size", "2GB"]
+    with CacheServer(*flags, socket=folder / "socket", log=folder / "server.log") as server:
+        yield server

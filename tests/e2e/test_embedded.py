@@ -1,0 +1,89 @@
+"""Engines that start their own server: KVBM's set-up, and `kvtier run`."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from kvtier.bench.processes import CacheServer, Engine, wait_until
+from tests.support.serving import TINY_FLAGS, ask, check_restores, prompt, settle, tiny_model
+
+TOKENS = prompt()
+SPECULATION = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+SPECULATION |= {"prompt_lookup_min": 1}
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    """Not started: only its HTTP address is used."""
+    return CacheServer(socket=folder / "unused", log=folder / "unused")
+
+
+def port_of(server):
+    return server.url.rpartition(":")[2]
+
+
+def adapter(folder):
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    tensors = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8) / 30}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def kvbm_engine(server, folder, *flags):
+    env = {"DYN_KVBM_CPU_CACHE_GB": "0.2", "DYN_KVBM_DISK_CACHE_GB": "1"}
+    env |= {"DYN_KVBM_DISK_CACHE_DIR": str(folder), "DYN_KVBM_DISABLE_DISK_OFFLOAD_FILTER": "1"}
+    env |= {"DYN_KVBM_LEADER_WORKER_INIT_TIMEOUT_SECS": "120", "DYN_KVBM_METRICS": "true"}
+    env |= {"DYN_KVBM_METRICS_PORT": port_of(server)}
+    connector = {"kv_connector": "KVTierConnector", "kv_role": "kv_both"}
+    flags = (*TINY_FLAGS, "--block-size", "128", *flags)
+    return Engine(folder / "model", *flags, connector=connector, env=env, log=folder / "kvbm.log")
+
+
+def run_engine(server, folder, *flags):
+    engine = Engine(folder / "model", *TINY_FLAGS, *flags, log=folder / "run.log")
+    ours = ["--ram", "200MB", "--disk", str(folder), "--http-port", port_of(server)]
+    engine.command = [sys.executable, "-m", "kvtier", "run", *ours, "--", *engine.command]
+    return engine
+
+
+def wait_until_gone(server):
+    wait_until(lambda: not server.is_ready(), "the server to end after its engine", 30)
+
+
+@pytest.mark.fault(1)
+def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder):
+    tiny_model(folder / "model")
+    with kvbm_engine(server, folder, "--speculative-config", json.dumps(SPECULATION)) as engine:
+        check_restores(server, engine, max_tokens=12)
+        ask(engine, TOKENS)
+        settle(server, engine)
+        assert server.status()["tiers"]["ram"]["capacity_bytes"] // 4096 == 200_000_000 // 4096
+        assert "DYN_KVBM_DISABLE_DISK_OFFLOAD_FILTER" in engine.log.read_text()
+
+        os.kill(server.status()["pid"], signal.SIGKILL)
+        wait_until_gone(server)
+        server.wait(60).wait_for_engines()
+        assert ask(engine, TOKENS).cached == 512
+    wait_until_gone(server)
+
+    lora = ["--enable-lora", "--lora-modules", f"adapter={adapter(folder / 'adapter')}"]
+    with run_engine(server, folder, "--dtype", "bfloat16", *lora) as engine:
+        base, adapted = ask(engine, TOKENS), ask(engine, TOKENS, model="adapter")
+        assert (base.cached, adapted.cached) == (0, 0) and not adapted.agrees_with(base)
+        check_restores(server, engine, model="adapter")
+    wait_until_gone(server)
+
+    tiny_model(folder / "model", seed=1)
+    with run_engine(server, folder) as engine:
+        assert server.status()["tiers"]["disk"]["chunks"]
+        assert ask(engine, TOKENS).cached == 0
+        settle(server, engine)
+        assert ask(engine, TOKENS).cached == 512

@@ -1,0 +1,101 @@
+"""The models and topologies that vLLM's CPU build can run, tiny and with random weights."""
+
+import pytest
+
+from kvtier.bench.processes import Engine
+from tests.support.serving import (
+    PREFILL,
+    TINY_FLAGS,
+    ask,
+    check_restores,
+    prompt,
+    settle,
+    sources,
+    stories,
+    tiny_model,
+)
+
+GEMMA = {"kind": "gemma3_text", "sliding_window": 300, "query_pre_attn_scalar": 64}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+DEEPSEEK = {"kind": "deepseek_v2", "kv_lora_rank": 512, "q_lora_rank": 64, "head_dim": None}
+DEEPSEEK |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+DEEPSEEK |= {"first_k_dense_replace": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
+QWEN = {"kind": "qwen3_next", "layer_types": ["linear_attention", "full_attention"]}
+QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_experts": 4}
+QWEN |= {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+QWEN |= {"shared_expert_intermediate_size": 64}
+
+
+@pytest.fixture
+def serve(server, folder, request):
+    def start(model, *flags):
+        name = request.node.name
+        model = tiny_model(folder / name, **model)
+        log = folder / f"{name}.log"
+        return Engine(
+            model,
+            *TINY_FLAGS,
+            *flags,
+            connector=server.connector(),
+            env={"PYTHONPATH": str(request.config.rootpath)},
+            log=log,
+        )
+
+    server.clear()
+    return start
+
+
+def test_a_sliding_window_hybrid_in_two_pipeline_stages(serve, server):
+    worker = "tests.e2e.staged_worker.StagedWorker"
+    with serve(GEMMA, "--pipeline-parallel-size", "2", "--worker-cls", worker) as engine:
+        check_restores(server, engine)
+
+
+def test_mla_on_two_ranks_is_stored_once(serve, server):
+    def decoded(length):
+        """The CPU's MLA prefill and decode kernels disagree, so a hit is compared with decoding."""
+        tokens = prompt(length)
+        reply = ask(engine, tokens, max_tokens=5)
+        first, *rest = reply.text.split()
+        settle(server, engine)
+        reply.text, reply.logprobs = " " + " ".join(rest), reply.logprobs[3:]
+        return [*tokens, int(first.removeprefix("w"))], reply
+
+    flags = ["--tensor-parallel-size", "2", "--max-num-batched-tokens", "2048"]
+    with serve(DEEPSEEK, *flags) as engine:
+        tokens, expected = decoded(512)
+        assert server.status()["tiers"]["disk"]["chunks"] == 2
+        for tier in ("ram", "disk"):
+            warm = ask(engine, tokens)
+            assert sources(server, warm) == {tier: 512, "computed": 1}
+            assert warm.agrees_with(expected)
+            server.clear("ram")
+        tokens, expected = decoded(519)
+        server.clear()
+        params = ask(engine, tokens, max_tokens=1, kv_transfer_params=PREFILL).params
+        handed = ask(engine, tokens, kv_transfer_params=params)
+        assert sources(server, handed) == {"handoff": 519, "computed": 1}
+        assert handed.agrees_with(expected)
+
+
+def test_a_recurrent_hybrid(serve, server):
+    with serve(QWEN, "--dtype", "bfloat16", "--enable-prefix-caching") as engine:
+        check_restores(server, engine, tolerance=0.05)
+
+
+def test_tensor_parallel_ranks(serve, server):
+    with serve({}, "--tensor-parallel-size", "2") as engine:
+        check_restores(server, engine)
+
+
+def test_data_parallel_ranks_share_their_kv(serve, server):
+    with serve({}, "--data-parallel-size", "2", "--api-server-count", "1") as engine:
+        server.wait_for_engines(2)
+        tokens, replies = prompt(), []
+        for rank in (0, 1):
+            replies.append(ask(engine, tokens, headers={"X-data-parallel-rank": str(rank)}))
+            settle(server, engine)
+        first, second = (stories(server, reply)[0] for reply in replies)
+        assert first["engine"] != second["engine"]
+        assert second["tokens"] == {"ram": 512, "computed": 8}
+        assert replies[1].agrees_with(replies[0])

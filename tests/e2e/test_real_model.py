@@ -1,0 +1,172 @@
+"""A real model on two engines. They are a prefiller and a decoder, and serve alone as well."""
+
+import os
+import signal
+
+import pytest
+
+from kvtier.bench.processes import CacheServer, Engine, Router, together, wait_until
+from tests.support.serving import (
+    FLAGS,
+    SMOLLM,
+    ask,
+    check_restores,
+    prompt,
+    recomputed,
+    settle,
+    sources,
+    stories,
+)
+from tests.support.stores import Valkey
+
+TOKENS = 260  # one chunk: this model computes slowly on a CPU
+
+
+@pytest.fixture(scope="module")
+def engines(server, folder):
+    """The second reaches its server through a link, so that a test can move it to another."""
+    (folder / "link").symlink_to(server.socket)
+    connectors = {
+        "first": server.connector("kv_producer"),
+        "second": server.connector("kv_consumer", socket=str(folder / "link")),
+    }
+    both = [
+        Engine(SMOLLM, *FLAGS, connector=c, log=folder / f"{n}.log") for n, c in connectors.items()
+    ]
+    with together(*both):
+        yield both
+
+
+@pytest.fixture
+def first(server, engines):
+    server.start().wait().wait_for_engines(2)
+    return engines[0]
+
+
+@pytest.fixture
+def second(first, engines):
+    return engines[1]
+
+
+def test_every_tier_gives_the_output_of_a_recompute(server, first):
+    check_restores(server, first)
+    cached = first.metrics().by("vllm:prompt_tokens_cached_by_source_total", "source")
+    assert (cached["host"], cached["disk"], cached["p2p"]) == (512, 512, 519)
+    ours = first.metrics().by("vllm:kvtier_prompt_tokens_total", "source")
+    assert (ours["ram"], ours["disk"], ours["handoff"]) == (512, 512, 519)
+    wait_until(lambda: "kvtier_reuse=" in first.log.read_text(), "the periodic log line", 30)
+
+
+@pytest.mark.fault(1)
+def test_two_engines_share_a_server_but_not_across_salts(server, first, second):
+    tokens = prompt(TOKENS)
+    cold = ask(first, tokens)
+    settle(server, first)
+    warm = ask(second, tokens)
+    assert sources(server, warm) == {"ram": 256, "computed": 4}
+    assert warm.agrees_with(cold)
+    assert recomputed(second, tokens).agrees_with(cold)
+
+
+@pytest.mark.fault(2)
+def test_a_flipped_byte_on_disk_is_a_counted_miss(server, first, folder):
+    server.clear()
+    tokens = prompt(TOKENS)
+    cold = ask(first, tokens)
+    settle(server, first)
+    server.clear("ram")
+    (path,) = folder.glob("disk/kvtier/v1/*/*")
+    with path.open("r+b") as file:
+        flipped = os.pread(file.fileno(), 1, 1_000_003)[0] ^ 0x40
+        os.pwrite(file.fileno(), bytes([flipped]), 1_000_003)
+    again = ask(first, tokens)
+    assert again.agrees_with(cold) and again.cached == 0
+    assert "failed its checksum" in stories(server, again)[0]["missed"]
+    settle(server, first)
+    assert ask(first, tokens).cached == 256
+
+
+@pytest.mark.fault(5)
+def test_a_frozen_or_dead_server_costs_only_recomputation(server, first):
+    tokens = prompt(TOKENS)
+    cold = ask(first, tokens)
+    settle(server, first)
+    for fault in (lambda: os.kill(server.pid, signal.SIGSTOP), server.kill):
+        fault()
+        reply = ask(first, tokens)
+        assert reply.agrees_with(cold) and reply.cached == 0
+        first.reset_device_cache()
+    server.start().wait().wait_for_engines(2)
+    assert sources(server, ask(first, tokens)) == {"disk": 256, "computed": 4}
+
+
+@pytest.mark.fault(14)
+def test_prefill_and_decode_behind_the_router(server, first, second, folder):
+    text = " the sea" * 110
+    with Router([first.url], [second.url], folder / "router.log") as router:
+        router.model, before = SMOLLM, server.metrics()
+        reply = ask(router, text, max_tokens=40)
+        prefill, decode = stories(server, reply)
+        assert prefill["tokens"] == {"computed": 220}
+        assert decode["tokens"] == {"handoff": 219, "computed": 1}
+        assert reply.cached == 0
+        assert reply.agrees_with(recomputed(second, text, max_tokens=40))
+        settle(server, first, second)
+        later = ask(router, text + reply.text + " and")
+        prefill, decode = stories(server, later)
+        assert prefill["tokens"]["ram"] == later.cached == 256  # the decoder computed its end
+        assert decode["tokens"]["computed"] == 1
+    name = "kvtier_prompt_tokens_total"
+    assert server.metrics().total(name, source="ram") - before.total(name, source="ram") == 256
+
+
+@pytest.mark.fault(11)
+def test_kv_outlives_kill_9_of_the_engine_and_the_server(server, first):
+    tokens = prompt(TOKENS)
+    cold = ask(first, tokens)
+    settle(server, first)
+    first.kill()
+    server.kill()
+    with_both_back = [server.start(), first.start()]
+    for process in with_both_back:
+        process.wait()
+    warm = ask(first, tokens)
+    assert sources(server, warm) == {"disk": 256, "computed": 4}
+    assert warm.agrees_with(cold)
+
+
+def test_two_nodes_share_a_remote_and_serve_on_without_it(server, first, second, folder):
+    remote = Valkey(folder / "valkey")
+    server.stop()
+    (folder / "link").unlink()
+    nodes = [
+        CacheServer(
+            "--ram", "200MB", "--remote", remote.url, socket=path, log=folder / f"{name}.log"
+        )
+        for name, path in (("node-1", server.socket), ("node-2", folder / "link"))
+    ]
+    with (
+        remote,
+        together(*nodes),
+        Router([first.url], [second.url], folder / "router.log") as router,
+    ):
+        for node in nodes:
+            node.wait_for_engines()
+        tokens = prompt(TOKENS)
+        cold = ask(first, tokens)
+        settle(nodes[0], first)
+        warm = ask(second, tokens)
+        assert sources(nodes[1], warm) == {"remote": 256, "computed": 4}
+        assert warm.agrees_with(cold)
+
+        router.model, text = SMOLLM, " a ship" * 140
+        handed = ask(router, text)
+        assert sources(nodes[1], handed) == {"handoff": 279, "computed": 1}
+        assert handed.agrees_with(recomputed(second, text))
+
+        tokens = prompt(TOKENS)
+        cold = ask(first, tokens)
+        settle(nodes[0], first)
+        remote.kill()
+        alone = ask(second, tokens)
+        assert alone.agrees_with(cold) and alone.cached == 0

@@ -1,0 +1,130 @@
+"""Asks real vLLM engines, and builds the tiny models that they serve."""
+
+import itertools
+import json
+import random
+import urllib.request
+import uuid
+from dataclasses import dataclass
+
+import pytest
+
+from kvtier.bench.processes import wait_until
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Steps end where chunks do, so a recompute adds up its numbers in the same order as a hit.
+FLAGS = ("--max-model-len", "2048", "--max-num-batched-tokens", "256", "--max-num-seqs", "8")
+TINY_FLAGS = (*FLAGS, "--kv-cache-memory-bytes", "50000000")
+PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_seeds = itertools.count()
+
+
+def prompt(tokens=520):
+    return random.Random(next(_seeds)).choices(range(20, 250), k=tokens)
+
+
+@dataclass
+class Reply:
+    id: str
+    text: str
+    logprobs: list
+    cached: int
+    params: dict | None
+
+    def agrees_with(self, other, tolerance=1e-3):
+        """Corrupt KV often leaves the text as it was, but not these numbers."""
+        return self.text == other.text and self.logprobs == pytest.approx(
+            other.logprobs, abs=tolerance
+        )
+
+
+def post(url, body, headers=None):
+    headers = {"Content-Type": "application/json", **(headers or {})}
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    with _OPENER.open(request, timeout=300) as response:
+        return response.read()
+
+
+def ask(front, tokens, headers=None, **extra):
+    body = {"prompt": tokens, "max_tokens": 4, "temperature": 0, "logprobs": 3, "ignore_eos": True}
+    model = {"model": front.model} if hasattr(front, "model") else {}
+    reply = json.loads(post(f"{front.url}/v1/completions", model | body | extra, headers))
+    (choice,) = reply["choices"]
+    logprobs = [p for top in choice["logprobs"]["top_logprobs"] for p in sorted(top.values())]
+    cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    return Reply(reply["id"], choice["text"], logprobs, cached, reply.get("kv_transfer_params"))
+
+
+def recomputed(engine, tokens, **extra):
+    reply = ask(engine, tokens, cache_salt=uuid.uuid4().hex, **extra)
+    assert reply.cached == 0
+    return reply
+
+
+def stories(server, reply):
+    def counted():
+        found[:] = json.loads(server.call(f"/requests/{reply.id}"))["engines"]
+        return all(story["tokens"] for story in found)
+
+    found = []
+    wait_until(counted, "the request to be counted", 10)
+    return found
+
+
+def sources(server, reply):
+    return stories(server, reply)[-1]["tokens"]
+
+
+def settle(server, *engines):
+    """Leaves KV only in the cache, and checks that the server holds nothing for any request."""
+    for engine in engines:
+        engine.reset_device_cache()
+
+    def idle():
+        status = server.status()
+        writes = any(tier.get("pending_writes") for tier in status["tiers"].values())
+        return not (status["tickets"] or status["pins"] or writes)
+
+    wait_until(idle, "the server to be idle", 30)
+
+
+def check_restores(server, engine, tolerance=1e-3, **extra):
+    """From RAM, from disk and through a hand-off, the output is that of a recompute."""
+    tokens = prompt()
+    cold = ask(engine, tokens, **extra)
+    assert sources(server, cold) == {"computed": 520}
+    other = ask(engine, [*prompt(500), *tokens[500:]], **extra)
+    assert not other.agrees_with(cold, tolerance), "this model would not notice wrong KV"
+    for tier in ("ram", "disk"):
+        settle(server, engine)
+        if tier == "disk":
+            server.clear("ram")
+        warm = ask(engine, tokens, **extra)
+        assert sources(server, warm) == {tier: 512, "computed": 8}
+        assert warm.agrees_with(cold, tolerance)
+    tokens = prompt()
+    first = ask(engine, tokens, **extra | {"max_tokens": 1, "kv_transfer_params": PREFILL})
+    settle(server, engine)
+    second = ask(engine, tokens, kv_transfer_params=first.params, **extra)
+    assert sources(server, second) == {"handoff": 519, "computed": 1}
+    assert second.agrees_with(recomputed(engine, tokens, **extra), tolerance)
+
+
+def tiny_model(folder, kind="llama", seed=0, **settings):
+    """Random weights, and large ones: with vLLM's dummy weights the output barely depends on KV."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 64}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 256}
+    sizes |= {"max_position_embeddings": 4096, "initializer_range": 0.1}
+    sizes |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config = {name: value for name, value in (sizes | settings).items() if value is not None}
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **config)).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(256)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
