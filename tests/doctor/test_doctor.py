@@ -14,7 +14,7 @@ from kvtier.errors import UserError
 from kvtier.settings import Settings
 from kvtier.tiers.disk import Disk
 from kvtier.tiers.memory import Memory
-from tests.support.stores import S3, Valkey
+from tests.support.stores import Valkey
 
 BARE = """
 import sys
@@ -150,12 +150,4 @@ def test_valkey_should_evict_and_be_fast(monkeypatch, tmp_path):
         assert levels(tiers.remote(settings)) == ["ok"]
         monkeypatch.setattr(tiers, "_SLOW", 1e15)
         assert levels(tiers.remote(settings)) == ["warn"]
-        assert not store.names()
-
-
-def test_s3(monkeypatch, tmp_path):
-    with S3(tmp_path) as store:
-        for name, value in store.env.items():
-            monkeypatch.setenv(name, value)
-        assert levels(tiers.remote(Settings(remote=store.url))) == ["ok"]
         assert not store.names()

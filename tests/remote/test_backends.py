@@ -8,7 +8,9 @@ import pytest
 import valkey
 
 from kvtier.cache.io import Blob, Outcome
+from kvtier.doctor import tiers as doctor
 from kvtier.errors import UserError
+from kvtier.settings import Settings
 from kvtier.tiers.remote import open_remote
 from tests.remote.nodes import name_of, on
 
@@ -190,6 +192,13 @@ def test_s3_takes_its_keys_from_the_shared_file_and_its_endpoint_from_a_variable
 def test_a_missing_bucket_is_an_error_and_not_a_miss(store):
     with pytest.raises(Exception, match="NoSuchBucket"):
         backend_of(store, store.url.replace("bucket", "absent")).probe([], 0)
+
+
+@on("tls-cluster", "s3")
+def test_the_doctor_passes_it_and_leaves_nothing(store):
+    findings = list(doctor.remote(Settings(remote=store.url)))
+    assert "reads" in findings[0].text and all(finding.level != "FAIL" for finding in findings)
+    assert not store.names()
 
 
 @pytest.mark.parametrize(

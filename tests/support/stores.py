@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
@@ -192,9 +193,7 @@ class S3(Store):
         }
         command = [program("weed"), "-logtostderr", "server"]
         command += [f"-{flag}={value}" for flag, value in flags.items()]
-        # It would make seven, and stall writes for 15 s while it does.
-        one_volume = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-        self._ports = ports
+        self._ports, self._warm_at = ports, None
         self.endpoint = f"http://{HOST}:{ports['s3.port']}"
         self.client = S3Store(
             "bucket",
@@ -206,12 +205,13 @@ class S3(Store):
         )
         super().__init__(
             f"s3://bucket/cache?endpoint={self.endpoint}",
-            [Process(command, ports["s3.port"], folder / "weed.log", one_volume)],
+            [Process(command, ports["s3.port"], folder / "weed.log")],
             {"AWS_ACCESS_KEY_ID": self.KEY, "AWS_SECRET_ACCESS_KEY": self.SECRET, "NO_PROXY": HOST},
         )
 
     def kill(self):
         super().kill()
+        self._warm_at = None
         for port in self._ports.values():
             for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                 leftover.unlink()
@@ -229,6 +229,10 @@ class S3(Store):
         self.client.delete(name)
 
     def _is_ready(self):
+        # For its first 15 s it may stall or refuse writes, though it has taken others.
+        self._warm_at = self._warm_at or time.monotonic() + 16
+        if time.monotonic() < self._warm_at:
+            return False
         # To SeaweedFS a bucket is a folder of its filer's.
         bucket = f"http://{HOST}:{self._ports['filer.port']}/buckets/bucket/"
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -123,7 +123,7 @@ class StandIn:
         began = time.monotonic()
         self.shard.start([transfer])
         while not (finished := self.shard.take_finished()):
-            time.sleep(0.0002 + (time.monotonic() - began) / 100)  # leaves the CPU to the copy
+            time.sleep(0.0002 + (time.monotonic() - began) / 400)  # leaves the CPU to the copy
         return finished[0].copied
 
     def _receive(self, kind: type[protocol.Message]) -> protocol.Message:
