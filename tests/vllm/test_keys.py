@@ -86,8 +86,9 @@ def test_an_adapter_is_known_by_its_bytes(engine, tmp_path):
     assert rig.ask(tokens).cached == 512
 
 
-def test_an_image_is_part_of_the_key_from_where_it_starts(engine):
-    rig, tokens = engine(), prompt(1100)
+@pytest.mark.parametrize(("hashed", "hits"), [(True, [0, 256, 1024]), (False, [0, 0, 0])])
+def test_an_image_is_part_of_the_key_if_vllm_hashes_it(engine, hashed, hits):
+    rig, tokens = engine(enable_prefix_caching=hashed), prompt(1100)
     rig.scheduler._try_schedule_encoder_inputs = lambda _, start, count, budget, **__: (
         ([], count, budget, [], [])  # the fake model has no encoder
     )
@@ -96,7 +97,12 @@ def test_an_image_is_part_of_the_key_from_where_it_starts(engine):
         feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(300, 100))
         return rig.ask(tokens, mm_features=[feature]).cached
 
-    assert [hit("cat"), hit("dog"), hit("cat")] == [0, 256, 1024]
+    assert [hit("cat"), hit("dog"), hit("cat")] == hits
+
+
+def test_a_request_with_shifted_positions_neither_loads_nor_stores(engine):
+    rig, tokens, shifted = engine(), prompt(600), {"mrope_position_delta": -5}
+    assert [rig.ask(tokens, params=p).cached for p in (shifted, None, shifted)] == [0, 0, 0]
 
 
 def test_prompt_logprobs_skip_the_cache(engine, server):
@@ -138,4 +144,4 @@ def test_topologies_that_cannot_be_served_are_refused(parallel, message):
         )
 
     with pytest.raises(UserError, match=message):
-        support.check_topology(Config)
+        support.check_engine(Config)

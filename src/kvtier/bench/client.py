@@ -62,8 +62,9 @@ class Client:
         except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError) as error:
             request.error = f"{type(error).__name__}: {error}"[:300]
             self._failed += 1
-        request.latency = self.now() - request.sent
-        self._open -= 1
+        finally:
+            request.latency = self.now() - request.sent
+            self._open -= 1
         self._progress(
             f"{self.case}, {self.now():.0f} s: {len(self.requests)} sent, {self._open} open, "
             f"{self._failed} failed, last first token {request.ttft or 0:.2f} s"

@@ -32,7 +32,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
-        support.check_topology(vllm_config)
+        support.check_engine(vllm_config)
         own = vllm_config.kv_transfer_config
         outer = compat.enclosing_config()
         self._alone = outer is None or len(outer.kv_connector_extra_config["connectors"]) == 1

@@ -17,7 +17,13 @@ log = logging.getLogger(__name__)
 
 _LONGEST_READABLE = 120
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "_commit_hash")
-_MULTIMODAL = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
+_MULTIMODAL = (
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "video_pruning_rate",
+    "video_pruning_method",
+    "mm_encoder_attn_dtype",
+)
 _CACHE = ("cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "kv_sharing_fast_prefill")
 
 

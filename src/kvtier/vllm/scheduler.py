@@ -73,8 +73,7 @@ class SchedulerSide:
 
     def arrive(self, request: Any) -> None:
         left_to_decoder = max(1, self._lookahead)
-        # A streaming session rewrites its own tokens.
-        cacheable = not (request.resumable or compat.must_compute_all(request))
+        cacheable = support.is_cacheable(self._config, request)
         role = handoff.of_request(request, self._alone, left_to_decoder)
         if not cacheable:
             role = handoff.Handoff(foreign=role.foreign)

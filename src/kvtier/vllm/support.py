@@ -1,4 +1,4 @@
-"""Which engines kvtier can serve exactly. The others are refused at start."""
+"""Which engines and requests kvtier can serve exactly. Other engines are refused at start."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _SPANS_MACHINES = (
 )
 
 
-def check_topology(vllm_config: Any) -> None:
+def check_engine(vllm_config: Any) -> None:
     parallel = vllm_config.parallel_config
     if parallel.nnodes_within_dp > 1:
         raise UserError(_SPANS_MACHINES)
@@ -22,6 +22,10 @@ def check_topology(vllm_config: Any) -> None:
         raise UserError("kvtier does not support context parallelism: use tensor parallelism")
     if parallel.distributed_executor_backend == "external_launcher":
         raise UserError("kvtier needs one scheduler for all ranks: do not use external_launcher")
+    if parallel.enable_elastic_ep:
+        raise UserError("kvtier's copies could break graph capture: drop --enable-elastic-ep")
+    if vllm_config.aux_output_config.enabled:
+        raise UserError("kvtier keeps no expert routing: drop --enable-return-routed-experts")
 
 
 def check_placement(vllm_config: Any) -> None:
@@ -30,6 +34,19 @@ def check_placement(vllm_config: Any) -> None:
         for ranks in (parallel_state.get_tp_group(), parallel_state.get_pp_group()):
             if not all(parallel_state.in_the_same_node_as(ranks.cpu_group)):
                 raise UserError(_SPANS_MACHINES)
+
+
+def is_cacheable(vllm_config: Any, request: Any) -> bool:
+    """False if the request has no use for KV, or if its block hashes do not decide its KV."""
+    if compat.must_compute_all(request) or request.resumable:  # a stream rewrites its tokens
+        return False
+    if not request.mm_features:
+        # A client can shift every position with this, as if after media that we cannot see.
+        return not (request.kv_transfer_params or {}).get("mrope_position_delta")
+    # With both of these off, vLLM numbers media instead of hashing them.
+    multimodal = vllm_config.model_config.multimodal_config
+    keeps_media = multimodal and multimodal.mm_processor_cache_gb
+    return bool(vllm_config.cache_config.enable_prefix_caching or keeps_media)
 
 
 def groups_of(vllm_config: Any, kv_cache_config: Any, manager: Any) -> tuple[Group, ...]:

@@ -18,9 +18,9 @@ class Faults:
         self._server, self._victim, self._disk = server, victim, disk
         self._random = random.Random(seed)
 
-    def inject(self, spare_server: bool) -> None:
+    def inject(self, kills: bool) -> None:
         weights = {self.damage_files: 8, self.clear_ram: 3, self.freeze_server: 2}
-        weights |= {self.kill_engine: 1, self.kill_server: 0 if spare_server else 6}
+        weights |= {self.kill_engine: 1, self.kill_server: 6} if kills else {}
         (fault,) = self._random.choices(list(weights), list(weights.values()))
         self.counts[fault.__name__.replace("_", " ")] += 1
         fault()

@@ -22,7 +22,7 @@ VERDICTS = "verdicts"  # in the model's folder: tokens checked and words wrong, 
 _WORKER = "kvtier.bench.soak.worker.VerifyingWorker"
 _LONGEST_TOKENS = 8000
 _CONVERSATIONS = 50
-_USERS = 4
+_USERS = 6
 
 
 def run(workload: Soak, setup: SoakSetup) -> None:
@@ -61,7 +61,7 @@ def run(workload: Soak, setup: SoakSetup) -> None:
 
 
 class _Soak:
-    """One engine is never killed, and the server is not in the last third, so that leaks show."""
+    """One engine is never killed, and nothing is in the last third, so that leaks show."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class _Soak:
             for name, (process, since) in watched.items():
                 if share >= since and name not in earlier:
                     earlier[name] = await _usage(process)
-            await asyncio.to_thread(self._faults.inject, spare_server=share > 2 / 3)
+            await asyncio.to_thread(self._faults.inject, kills=share < 2 / 3)
             await asyncio.sleep(self._random.uniform(0, 2 * self._workload.fault_seconds))
             await asyncio.to_thread(self._faults.revive_engine)
         for name, (memory, descriptors) in earlier.items():
