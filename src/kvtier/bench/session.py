@@ -8,8 +8,8 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import asdict
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -132,6 +132,16 @@ class Session:
             server = System("server", self.target.base_url, self.target.model)
             asyncio.run(self._measure(server, measure))
             return
+        with self.built(offered, make_engine, disaggregated) as built:
+            for system, disk in built.items():
+                self._run_system(system, measure)
+                shutil.rmtree(disk)
+
+    @contextmanager
+    def built(
+        self, offered: Sequence[str], make_engine: EngineFactory, disaggregated: bool = False
+    ) -> Iterator[dict[System, Path]]:
+        """All at once, so that a bad setting shows before any system has taken its minutes."""
         names = self.choose(offered)
         free = shutil.disk_usage(self.setup.disk_dir).free
         if {"kvtier", *lmcache.MODES} & set(names) and free < self.setup.disk_size:
@@ -141,22 +151,36 @@ class Session:
             )
         with ExitStack() as folders:
             disks = {name: Path(folders.enter_context(self.disk_folder())) for name in names}
-            # Built first, so that a bad setting shows before any system has taken its minutes.
-            built = [
+            yield {
                 systems.build(
                     name,
                     self.setup,
                     make_engine,
                     disaggregated=disaggregated,
                     socket=self.scratch / "kvtier.sock",
-                    disk=disks[name],
+                    disk=disk,
                     logs=self.output / "logs",
-                )
-                for name in names
-            ]
-            for system in built:
-                self._run_system(system, measure)
-                shutil.rmtree(disks[system.name])
+                ): disk
+                for name, disk in disks.items()
+            }
+
+    @asynccontextmanager
+    async def client(self, system: System) -> AsyncIterator[Client]:
+        key = self.target.base_url and self.target.api_key
+        async with aiohttp.ClientSession(
+            # A connection each: no request queues here, or meets one that the server is closing.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=self.setup.timeout),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+        ) as http:
+            client = Client(
+                http, system.url, system.model, lambda text: self.progress(f"{system.name}, {text}")
+            )
+            client.begin("warm-up")
+            first, _ = await client.ask(fresh_text(16))
+            if first.error:
+                raise UserError(f"{system.name} failed its first request: {first.error}")
+            yield client
 
     def _run_system(self, system: System, measure: Measure) -> None:
         self._console.print(f"Starting {system.name}")
@@ -174,20 +198,7 @@ class Session:
             self._save()
 
     async def _measure(self, system: System, measure: Measure) -> None:
-        key = self.target.base_url and self.target.api_key
-        async with aiohttp.ClientSession(
-            # A connection each: no request queues here, or meets one that the server is closing.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(total=self.setup.timeout),
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-        ) as http:
-            client = Client(
-                http, system.url, system.model, lambda text: self.progress(f"{system.name}, {text}")
-            )
-            client.begin("warm-up")
-            first, _ = await client.ask(fresh_text(16))
-            if first.error:
-                raise UserError(f"{system.name} failed its first request: {first.error}")
+        async with self.client(system) as client:
             async for run in measure(system, client):
                 self.add(run)
 

@@ -19,6 +19,7 @@ from kvtier.errors import UserError
 from kvtier.geometry import Geometry, Group
 
 _PATIENCE_SECONDS = 30.0
+_BUSY_SECONDS = 0.003  # an engine polls for its answer: it does not sleep and need waking
 _PAGE_BYTES = 4096
 
 
@@ -128,8 +129,8 @@ class StandIn:
 
     def _receive(self, kind: type[protocol.Message]) -> protocol.Message:
         """The newest message of this kind among the next to arrive."""
-        client, deadline = self.client, time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < deadline:
+        client, began = self.client, time.monotonic()
+        while (waited := time.monotonic() - began) < _PATIENCE_SECONDS:
             messages = client.poll(expecting=True)
             if client.wire is None or client.silent:
                 break
@@ -137,5 +138,6 @@ class StandIn:
             for message in reversed(messages):
                 if isinstance(message, kind):
                     return message
-            wait_for(client.wire, 0.1)
+            if waited > _BUSY_SECONDS:
+                wait_for(client.wire, 0.1)
         raise UserError(f"No kvtier server answers at {client.path!r}")

@@ -74,6 +74,15 @@ class Index:
             chunk.visit = visit
         return visit
 
+    def find(self, keys: Sequence[bytes]) -> list[Chunk | None]:
+        """Fastest if each key's parent comes before it: a large table misses the CPU's caches."""
+        look_up, chunk = self.chunks.get, None
+        found = [
+            chunk := up if chunk and (up := chunk.parent) and up.key == key else look_up(key)
+            for key in reversed(keys)
+        ]
+        return found[::-1]
+
     def claim(self, key: bytes, size: int, parent_key: bytes | None, visit: Visit) -> Chunk:
         """The chunk of this key, indexed if it was not, and kept so until `release`."""
         chunk = self._entry(key, visit)

@@ -21,9 +21,8 @@ class Survey:
         useful = count if self.tokens(count) <= lookup.limit else lookup.limit // tokens
         self.limit = min(useful, count)
         self.start = min(lookup.start, self.limit)
-        find = storage.index.chunks.get
         self.keys = [[link + strand.part for link in lookup.links] for strand in shape.strands]
-        self.chunks = [list(map(find, keys)) for keys in self.keys]
+        self.chunks = [storage.index.find(keys) for keys in self.keys]
         self._levels = [storage.levels(chunks, now) for chunks in self.chunks]
         full = self._levels[: len(shape.full)] or [bytes(count)]
         self._full = full[0] if len(full) == 1 else bytes(map(max, *full))

@@ -15,7 +15,7 @@ from kvtier.device.pool import MappedPool, Pools
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 64 << 20  # slots go back to the server this often
+_BATCH_BYTES = 128 << 20  # slots go back to the server this often
 _PAUSE_AFTER_ERROR_SECONDS = 1.0
 
 

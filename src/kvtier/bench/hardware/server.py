@@ -1,8 +1,10 @@
 """What the server costs: its start, its recovery and its index. The limits here are targets."""
 
+import contextlib
 import os
 import random
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -79,7 +81,20 @@ def index(chunks: int = 1_000_000, repeats: int = 200) -> list[Figure]:
             return 1000 * rig.lookup_seconds(engine, links, _PREFIX_CHUNKS)
 
         name = f"{_PREFIX_CHUNKS}-chunk lookup among {chunks:,}"
-        return [
-            Figure("server memory per indexed chunk", each, "B", "lower", [], _CHUNK_BYTES),
-            rig.in_turns(name, "ms", lookup, lambda: _LOOKUP_MILLISECONDS, repeats),
-        ]
+        with _on_another_core(server.pid):
+            return [
+                Figure("server memory per indexed chunk", each, "B", "lower", [], _CHUNK_BYTES),
+                rig.in_turns(name, "ms", lookup, lambda: _LOOKUP_MILLISECONDS, repeats),
+            ]
+
+
+@contextlib.contextmanager
+def _on_another_core(pid: int) -> Iterator[None]:
+    """On a shared core, the answer would also wait for the bookkeeping that follows it."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(pid, {min(cores)})
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)

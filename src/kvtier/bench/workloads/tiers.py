@@ -1,15 +1,17 @@
 """A real model's time to first token from each tier, beside what the hardware allows."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
 from kvtier.bench import hardware
-from kvtier.bench.client import Client
 from kvtier.bench.conversation import reuse
 from kvtier.bench.options import Tiers, TiersSetup
-from kvtier.bench.processes import Engine
-from kvtier.bench.results import Run, first_token_times, summarise
+from kvtier.bench.processes import Engine, together
+from kvtier.bench.results import Request, Run, first_token_times, summarise
 from kvtier.bench.session import Session, finish
 from kvtier.bench.systems import System
 from kvtier.bench.text import fresh_text
@@ -19,6 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES_PER_TOKEN = 46_080  # K and V of 3 heads of 64 in 30 layers, in float32
 CHUNK_TOKENS = 256
 SYSTEMS = ("no-cache", "kvtier", "lmcache-default", "lmcache-driven")
+_QUIET_SECONDS = 0.2  # for the previous engine's threads to stop spinning
 
 
 def run(workload: Tiers, setup: TiersSetup, remote: str | None) -> None:
@@ -42,17 +45,6 @@ def run(workload: Tiers, setup: TiersSetup, remote: str | None) -> None:
 
 
 def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:
-    prompt = fresh_text(workload.prompt_tokens)
-    stored_tokens = (workload.prompt_tokens - 1) // CHUNK_TOKENS * CHUNK_TOKENS
-    chunk_bytes = CHUNK_TOKENS * BYTES_PER_TOKEN
-    session.progress("measuring memcpy and fio")
-    with session.disk_folder() as folder:
-        speeds = {
-            "RAM": hardware.memcpy_speed(),
-            "disk": hardware.fio_speed(Path(folder), chunk_bytes),
-        }
-    device_hits: list[float] = []  # the first is without a connector, unless that was left out
-
     def engine(
         name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
     ) -> Engine:
@@ -60,24 +52,52 @@ def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:
         flags += ["--max-model-len", str(workload.prompt_tokens + 64)]
         return Engine(MODEL, *flags, connector=connector, env=env, log=log)
 
-    async def measure(system: System, client: Client) -> AsyncIterator[Run]:
-        cases: dict[str, Callable[[], None]] = {"cold": lambda: None, "device hit": lambda: None}
-        if system.name != "no-cache":
-            cases |= {"RAM": system.drop_device, "disk": system.drop_to_disk}
-        for case, prepare in cases.items():
-            system.settle()
-            before = system.counters()
-            client.begin(case)
-            for _ in range(1 if case == "cold" else workload.repeats):
-                prepare()
-                request, _answer = await client.ask(prompt)
-                request.reusable_tokens = 0 if case == "cold" else stored_tokens
-            figures = summarise("median time to first token", first_token_times(client.requests))
-            if figures and case == "device hit":
-                device_hits.append(figures[0].value)
-            if figures and device_hits and (speed := speeds.get(case)):
-                figures[0].limit = device_hits[0] + stored_tokens * BYTES_PER_TOKEN / speed
-            figures += reuse(client.requests)
-            yield finish(system, client, figures, system.counters() - before)
+    session.progress("starting the engines")
+    with (
+        session.built(SYSTEMS, engine) as built,
+        together(*(process for system in built for process in system.processes)),
+    ):
+        runs = asyncio.run(_take_turns(workload, list(built), session))
+    session.progress("measuring memcpy and fio")
+    with session.disk_folder() as folder:
+        disk_speed = hardware.fio_speed(Path(folder), CHUNK_TOKENS * BYTES_PER_TOKEN)
+    speeds = {"RAM": hardware.memcpy_speed(), "disk": disk_speed}
+    # The first is without a connector, unless that was left out.
+    device_hit = next(run.figures[0].value for run in runs if run.case == "device hit")
+    for run in runs:
+        if (speed := speeds.get(run.case)) and run.figures[0].samples:
+            run.figures[0].limit = device_hit + _stored(workload) * BYTES_PER_TOKEN / speed
+        session.add(run)
 
-    session.run(SYSTEMS, engine, measure)
+
+async def _take_turns(workload: Tiers, systems: list[System], session: Session) -> list[Run]:
+    """A CPU's speed drifts by more than a load takes, so every case is measured in every round."""
+    prompt = fresh_text(workload.prompt_tokens)
+    requests: dict[tuple[System, str], list[Request]] = defaultdict(list)
+    counted: dict[tuple[System, str], Counter[str]] = defaultdict(Counter)
+    async with AsyncExitStack() as stack:
+        clients = {each: await stack.enter_async_context(session.client(each)) for each in systems}
+        for case in ["cold", *["device hit", "RAM", "disk"] * workload.repeats]:
+            for system, client in clients.items():
+                if prepare := {"RAM": system.drop_device, "disk": system.drop_to_disk}.get(case):
+                    if system.name == "no-cache":
+                        continue
+                    prepare()
+                before, client.case = system.counters(), case
+                await asyncio.sleep(_QUIET_SECONDS)
+                request, _ = await client.ask(prompt)
+                request.reusable_tokens = 0 if case == "cold" else _stored(workload)
+                requests[system, case].append(request)
+                system.settle()
+                counted[system, case] += system.counters() - before
+    runs = []
+    for (system, case), made in requests.items():
+        client = clients[system]
+        client.case, client.requests = case, made
+        figures = summarise("median time to first token", first_token_times(made)) + reuse(made)
+        runs.append(finish(system, client, figures, counted[system, case]))
+    return runs
+
+
+def _stored(workload: Tiers) -> int:
+    return (workload.prompt_tokens - 1) // CHUNK_TOKENS * CHUNK_TOKENS
