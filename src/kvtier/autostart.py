@@ -1,5 +1,6 @@
 """Starts the private server that engines use when they are given no socket."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -31,6 +32,8 @@ def ensure_server(settings: Settings) -> socket.socket:
     """Start the server unless it runs. It lives at least as long as the returned connection."""
     assert settings.socket is not None
     try:
+        with contextlib.suppress(FileNotFoundError, ConnectionError):
+            return _connect(settings.socket)  # its folder need not be ours to write to
         os.makedirs(os.path.dirname(settings.socket), mode=0o755, exist_ok=True)
         with open(f"{settings.socket}.start", "a") as election:
             fcntl.flock(election, fcntl.LOCK_EX)

@@ -4,7 +4,6 @@ import logging
 import select
 import socket
 import time
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -37,6 +36,14 @@ def dial(path: str) -> Wire[ToClient]:
     return Wire(sock, _DECODER)
 
 
+def is_served(path: str) -> bool:
+    try:
+        dial(path).close()
+    except OSError:
+        return False
+    return True
+
+
 def wait_for(wire: Wire[ToClient] | None, seconds: float, wakeup_fd: int | None = None) -> None:
     poller = select.poll()
     if wakeup_fd is not None:
@@ -49,14 +56,11 @@ def wait_for(wire: Wire[ToClient] | None, seconds: float, wakeup_fd: int | None 
 class Client:
     """Reconnects by itself. Closing gives up all pins, so poll only while no copy is running."""
 
-    def __init__(
-        self, path: str, hello: Message, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, path: str, hello: Message) -> None:
         self.path = path
         self.wire: Wire[ToClient] | None = None
         self.silent = False
         self._hello = hello
-        self._clock = clock
         self._retry_at = 0.0
         self._heard_at = 0.0
         self._asked_at: float | None = None
@@ -73,7 +77,7 @@ class Client:
     def poll(self, expecting: bool = False) -> list[ToClient | Lost]:
         """What has arrived. While `expecting`, it also checks that the server is awake."""
         messages = self._receive(self.wire) if self.wire else []
-        now = self._clock()
+        now = time.monotonic()
         if self.wire is None:
             self._connect(now)
         elif messages:
@@ -120,7 +124,7 @@ class Client:
             self._complain("the connection has ended")
         except ProtocolError as error:
             self._complain(str(error))
-            self._retry_at = self._clock() + _RETRY_AFTER_REFUSAL_SECONDS
+            self._retry_at = time.monotonic() + _RETRY_AFTER_REFUSAL_SECONDS
         self.close()
         return [Lost()]  # what came before is void: its slots are no longer ours
 

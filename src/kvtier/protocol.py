@@ -20,6 +20,8 @@ RAM, DISK, REMOTE, ABSENT = range(4)  # where a chunk is, nearest first
 TIERS = ("ram", "disk", "remote")
 SOURCES = ("device", *TIERS, "handoff", "computed")
 
+REUSED = ("device", *TIERS)  # a hand-off is not reuse
+
 Source = Literal["device", "ram", "disk", "remote", "handoff", "computed"]
 Link = Annotated[bytes, Meta(min_length=LINK_BYTES, max_length=LINK_BYTES)]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]

@@ -82,3 +82,14 @@ def test_a_hand_off_larger_than_the_pool_gives_its_start():
     prefiller.serve(PROMPT, offers="1")
     assert decoder.serve(PROMPT, awaits="1").loaded == 3
     world.check_nothing_leaked()
+
+
+def test_prefillers_that_share_a_remote_prefix_both_load_it():
+    world = World(pages=32, disks=0, remote=True)
+    prefiller = Engine(world)
+    prefiller.serve(PROMPT)
+    world.clear("ram")
+    requests = [prefiller.ask(PROMPT + end, offers=end) for end in "fg"]
+    for request in requests:
+        request.finish()
+    assert [request.loaded for request in requests] == [5, 5]

@@ -76,3 +76,12 @@ def test_run_passes_on_signals_and_the_exit_code_and_its_server_ends_too(lab, nu
     assert arguments[:3] == ["--port", "8000", FLAG] and "sesame" not in arguments[3]
     assert pool_bytes == 8 << 20
     until(lambda: not lab.socket.exists())
+
+
+def test_run_starts_the_server_that_the_connectors_keys_describe(lab):
+    keys = {"kv_connector_extra_config": {"ram": "4MiB", "socket": str(lab.socket)}}
+    vllm = [sys.executable, "-c", FAKE_VLLM, FLAG, json.dumps(multi(NIXL, OURS | keys))]
+    run = command("run", "--ram", "8MiB", "--http-port", 0, "--", *vllm)
+    output = subprocess.run(run, input=b"", capture_output=True, check=True).stdout
+    assert json.loads(output)[1] == 4 << 20
+    until(lambda: not lab.socket.exists())

@@ -1,6 +1,7 @@
 """A real model on two engines. They are a prefiller and a decoder, and serve alone as well."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -118,6 +119,35 @@ def test_prefill_and_decode_behind_the_router(server, first, second, folder):
         assert decode["tokens"]["computed"] == 1
     name = "kvtier_prompt_tokens_total"
     assert server.metrics().total(name, source="ram") - before.total(name, source="ram") == 256
+
+
+@pytest.mark.fault(9)
+def test_the_disk_quota_holds_across_a_restart_and_a_broken_disk_costs_nothing(
+    server, first, folder
+):
+    quota, disk = 13_000_000, folder / "small"  # one chunk
+    flags = ["--ram", "100MB", "--disk", str(disk), "--disk-size", f"{quota}B"]
+    small = CacheServer(*flags, socket=server.socket, log=folder / "small.log")
+
+    def write():
+        tokens = prompt(TOKENS)
+        cold = ask(first, tokens)
+        settle(small, first)
+        assert ask(first, tokens).agrees_with(cold)
+        return sum(path.stat().st_size for path in disk.glob("kvtier/v1/*/*"))
+
+    server.stop()
+    with small:
+        small.wait_for_engines()
+        assert 0 < write() <= quota
+    with small:
+        small.wait_for_engines()
+        assert 0 < write() <= quota
+        shutil.rmtree(disk / "kvtier/v1")
+        (disk / "kvtier/v1").touch()  # unlike a read-only folder, this stops root too
+        assert write() == 0
+        (disk / "kvtier/v1").unlink()
+        wait_until(write, "writes to resume")
 
 
 @pytest.mark.fault(11)

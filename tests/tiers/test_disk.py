@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from kvtier import keys
 from kvtier.cache.io import Blob, Outcome
+from kvtier.errors import UserError
 from kvtier.tiers.disk import Disk
 from kvtier.tiers.header import HEADER_BYTES, header_for, is_intact
 
@@ -89,3 +90,13 @@ def test_any_changed_byte_of_header_or_payload_is_noticed(payload, place, change
     assert intact()
     stored[place % len(stored)] ^= change
     assert not intact()
+
+
+def test_a_folder_that_a_stranger_made_in_a_shared_directory_is_refused(tmp_path, monkeypatch):
+    tmp_path.chmod(0o1777)
+    (tmp_path / "kvtier").mkdir()
+    if os.geteuid() == 0:
+        os.chown(tmp_path / "kvtier", 4242, 4242)
+    monkeypatch.setattr(os, "geteuid", lambda: 4243)
+    with pytest.raises(UserError, match="another user"):
+        Disk(str(tmp_path))

@@ -89,3 +89,14 @@ def test_a_hand_off_gives_nothing_to_another_prompt(engine, name):
     assert rig.ask(tokens, params=wrong).cached == 512
     tokens[590] ^= 1
     assert rig.ask(tokens, params=params).cached in (512, 599)
+
+
+def test_a_preempted_prefiller_still_hands_over(engine, server):
+    prefiller, decoder = engine(role="kv_producer", async_scheduling=False), engine()
+    tokens = prompt(2000)
+    first = prefiller.add(tokens, params=PREFILL)
+    prefiller.run_until(lambda: prefiller.scheduler.running)
+    prefiller.scheduler._preempt_request(prefiller.scheduler.running.pop(), 0)
+    prefiller.drain()
+    assert decoder.ask(tokens, params=first.params).sources == {"handoff": 1999, "computed": 1}
+    server.wait_for(lambda status: not status["handoffs"])

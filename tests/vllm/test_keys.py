@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 from vllm.config import ParallelConfig, WeightTransferConfig
@@ -84,6 +85,17 @@ def test_an_adapter_is_known_by_its_bytes(engine, tmp_path):
     changed_in_place = adapter(tmp_path, b"old", 3)
     assert [rig.ask(tokens, **changed_in_place).cached for _ in range(2)] == [0, 0]
     assert rig.ask(tokens).cached == 512
+
+
+def test_an_adapter_that_cannot_be_read_in_time_is_not_waited_for(engine, server, tmp_path):
+    rig = engine(enable_lora=True, connector=server.connector(timeout=0.2))
+    hung = threading.Event()
+    rig.side._adapters._reader.submit(hung.wait)
+    tokens, lora = prompt(600), adapter(tmp_path, b"old", 1)
+    try:
+        assert [rig.ask(tokens, **lora).cached for _ in range(2)] == [0, 0]
+    finally:
+        hung.set()
 
 
 @pytest.mark.parametrize(("hashed", "hits"), [(True, [0, 256, 1024]), (False, [0, 0, 0])])

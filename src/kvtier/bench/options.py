@@ -95,7 +95,7 @@ class Target:
     ] = None
     model: Annotated[str | None, Option(help="The model to ask for at --base-url.")] = None
     api_key: Annotated[
-        str | None, Option(envvar="KVTIER_BENCH_API_KEY", help="The key for --base-url.")
+        str | None, Option(envvar="BENCH_API_KEY", help="The key for --base-url.")
     ] = None
 
 

@@ -22,6 +22,7 @@ from typing import Any, Self
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.errors import UserError
+from kvtier.settings import ENV_PREFIX
 
 HOST = "127.0.0.1"
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -58,6 +59,11 @@ def _program(name: str) -> str:
     if path := find_program(name):
         return path
     raise UserError(f"{name} was not found: install it in the environment that kvtier runs in")
+
+
+def _inherited() -> dict[str, str]:
+    """The user's settings may name a production server's disk or remote."""
+    return {k: v for k, v in os.environ.items() if not k.startswith((ENV_PREFIX, "DYN_KVBM_"))}
 
 
 def wait_until(condition: Callable[[], object], what: str, timeout: float = 120) -> None:
@@ -103,7 +109,7 @@ class Process:
             with self.log.open("ab") as log:
                 self._child = subprocess.Popen(
                     self.command,
-                    env=os.environ | self.env,
+                    env=_inherited() | self.env,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

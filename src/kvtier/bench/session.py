@@ -3,6 +3,7 @@
 import asyncio
 import os
 import platform
+import re
 import shutil
 import signal
 import sys
@@ -35,6 +36,7 @@ from kvtier.sizes import format_size
 Measure = Callable[[System, Client], AsyncIterator[Run]]
 ALL_SYSTEMS = ("floor", "no-cache", "kvtier", *lmcache.MODES)
 _NOT_SETTINGS = ("systems", "output", "disk_dir", "lmcache_path")
+_SECRET_FLAG = re.compile(r"""(--remote|--http-token)[= ]+("[^"]*"|'[^']*'|\S+)""")
 _PACKAGES = ("vllm", "torch", "nixl", "vllm-router")
 
 
@@ -45,6 +47,7 @@ class Session:
         self.setup, self.target = setup, target or Target()
         _check_target(self.target, setup)
         own = {name: value for name, value in asdict(setup).items() if name not in _NOT_SETTINGS}
+        own["serve_flags"] = _SECRET_FLAG.sub(r"\1 (set)", setup.serve_flags)
         self.results = Results(
             benchmark,
             paced=isinstance(setup, PacedSetup) and not self.target.base_url,

@@ -37,7 +37,8 @@ class Handoffs:
                     chunk = self._storage.index.claim(
                         link + strand.part, strand.size, parent, visit
                     )
-                    chunk.remote_until = 0  # a decoder elsewhere depends on it, so make sure
+                    if chunk.slot or chunk.disk is not None:
+                        chunk.remote_until = 0  # a decoder elsewhere depends on it, so make sure
                     (lease.tail if position == len(links) - 1 else lease.chunks).append(chunk)
         self.leases[lookup.offers] = lease
 

@@ -55,6 +55,8 @@ class Tickets:
         tickets = self.open.setdefault(engine, {})
         if ticket := tickets.get(lookup.ticket):
             self._release(ticket)
+            if lookup.offers != ticket.lookup.offers:
+                self.handoffs.seal(ticket.lookup.offers, now)
             ticket.lookup, ticket.asked, ticket.probe_after = lookup, now, 0.0
         elif len(tickets) >= MAX_OPEN:
             raise ProtocolError(f"more than {MAX_OPEN} open tickets")

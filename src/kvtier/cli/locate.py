@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import socket
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -40,16 +39,15 @@ class Server:
 
 
 def _only_socket() -> str:
-    live = [str(path) for path in sorted(runtime_directory().glob("*.sock")) if is_live(str(path))]
+    live = [
+        str(path)
+        for path in sorted(runtime_directory().glob("*.sock"))
+        if client.is_served(str(path))
+    ]
     if len(live) > 1:
         choices = "".join(f"\n  --socket {path}" for path in live)
         raise UserError(f"Several servers are running. Choose one:{choices}")
     return live[0] if live else runtime_socket()
-
-
-def is_live(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
-        return sock.connect_ex(path) == 0
 
 
 def _ask_over_http(settings: Settings, command: Command) -> Any:

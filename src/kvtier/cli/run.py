@@ -14,7 +14,7 @@ import typer
 from kvtier.autostart import ensure_server, with_socket
 from kvtier.cli.flags import with_settings
 from kvtier.errors import UserError
-from kvtier.settings import Settings, to_environment
+from kvtier.settings import Settings, load_settings, to_environment
 
 _FLAG = "--kv-transfer-config"
 _OURS = {"kv_connector": "KVTierConnector", "kv_connector_module_path": "kvtier.vllm"}
@@ -31,6 +31,7 @@ def run(
     if program is None:
         raise UserError(f"Cannot find {command[0]!r}: install it, or give its full path")
     arguments = wired(command)
+    settings = load_settings(_our_keys(json.loads(arguments[-1])), to_environment(settings))
     settings = with_socket(msgspec.structs.replace(settings, autostart=True), uuid.uuid4().hex)
     # The connection keeps the server alive while the model loads.
     os.set_inheritable(ensure_server(settings).detach(), True)
@@ -65,6 +66,17 @@ def wired(command: list[str]) -> list[str]:
                 "MultiConnector needs a list of connectors in kv_connector_extra_config.connectors"
             ) from None
     return [*rest, _FLAG, json.dumps(config | {"kv_load_failure_policy": "recompute"})]
+
+
+def _our_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """The connector will go by these, so the server that is started for it must too."""
+    if config["kv_connector"] != _OURS["kv_connector"]:
+        children = config["kv_connector_extra_config"]["connectors"]
+        config = next(child for child in children if child["kv_connector"] == _OURS["kv_connector"])
+    keys = config.get("kv_connector_extra_config", {})
+    if not isinstance(keys, dict):
+        raise UserError('kv_connector_extra_config must be a JSON object, like {"ram": "50GB"}')
+    return keys
 
 
 def _take_config(command: list[str]) -> tuple[list[str], dict[str, Any]]:

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kvtier.protocol import SOURCES, TIERS
+from kvtier.protocol import REUSED, SOURCES
 from kvtier.sizes import format_size
 
 Status = dict[str, Any]
@@ -67,7 +67,7 @@ def _sources(status: Status) -> Table:
     table = _table("prompt tokens", *SOURCES, "reuse")
     for name, account in status["accounts"].items():
         tokens = account["tokens"]
-        reused, total = sum(tokens[source] for source in ("device", *TIERS)), sum(tokens.values())
+        reused, total = sum(tokens[source] for source in REUSED), sum(tokens.values())
         reuse = f"{reused / total:.1%}" if total else ""
         table.add_row(_text(name), *(f"{tokens[source]:,}" for source in SOURCES), reuse)
     return table

@@ -27,5 +27,5 @@ def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
                 yield subject, finding
         except UserError as error:
             yield subject, fail(str(error), "")  # its message has the advice
-        except OSError as error:
+        except (OSError, RuntimeError, ImportError) as error:
             yield subject, fail(str(error), "Mend that, and run kvtier doctor again.")

@@ -30,7 +30,7 @@ def nearest_existing(path: str) -> Path:
 def memory(settings: Settings) -> Iterator[Finding]:
     found = machine.measure()
     room = f"{found.limited_by} has {format_size(found.available)} of {format_size(found.limit)}"
-    if _is_served(_path(settings)) and (settings.ram or 0) < found.limit:
+    if client.is_served(_path(settings)) and (settings.ram or 0) < found.limit:
         yield ok(f"{room} left beside the running server")
         return
     size = affordable_size(settings.ram)
@@ -58,7 +58,7 @@ def socket(settings: Settings) -> Iterator[Finding]:
     if group and not group.isdecimal() and not _is_group(group):
         yield fail(f"there is no group {group!r}", "Create it, or give --group a group's id.")
     found = nearest_existing(path)
-    if _is_served(path):
+    if client.is_served(path):
         yield from _running_server(path)
     elif found == Path(path) and not found.is_socket():
         yield fail(f"{path} exists and is not a socket", "Give --socket another path.")
@@ -108,14 +108,6 @@ def _running_server(path: str) -> Iterator[Finding]:
 
 def _path(settings: Settings) -> str:
     return settings.socket or runtime_socket()
-
-
-def _is_served(path: str) -> bool:
-    try:
-        client.dial(path).close()
-    except OSError:
-        return False
-    return True
 
 
 def _is_group(name: str) -> bool:

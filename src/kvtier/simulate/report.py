@@ -44,7 +44,7 @@ def table(results: Sequence[Result], token_bytes: int | None) -> Table:
 def check_can_plot(path: Path) -> None:
     """Fail before the replay, not after it."""
     if find_spec("matplotlib") is None:
-        raise UserError("--plot needs matplotlib: pip install 'kvtier[plot]'")
+        raise UserError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise UserError(f"cannot plot to {path}: end its name with {', '.join(_PLOT_SUFFIXES)}")
     if not path.parent.is_dir():

@@ -10,6 +10,7 @@ import fcntl
 import mmap
 import os
 import re
+import stat
 import threading
 import time
 from collections.abc import Iterator
@@ -51,6 +52,12 @@ class Disk(Backend):
                 f"Cannot use {directory!r} for the disk tier: {error.strerror}. "
                 "Give --disk a directory that this user may write to."
             ) from None
+        if os.stat(directory).st_mode & stat.S_IWOTH and self._is_a_strangers():
+            self.close()
+            raise UserError(
+                f"{str(self.root.parent)!r} belongs to another user, who could plant KV in it. "
+                "Give --disk a directory of your own."
+            )
         self._take_lock()
 
     def close(self) -> None:
@@ -142,6 +149,10 @@ class Disk(Backend):
         if self._gid >= 0 and path.stat().st_uid == os.geteuid():
             os.chown(path, -1, self._gid)
             path.chmod(0o2770)
+
+    def _is_a_strangers(self) -> bool:
+        folder = self.root.parent.lstat()
+        return folder.st_uid not in (0, os.geteuid()) and folder.st_gid != self._gid
 
     def _take_lock(self) -> None:
         deadline = time.monotonic() + _PREDECESSOR_SECONDS

@@ -18,7 +18,10 @@ def register() -> None:
 def __getattr__(name: str) -> Any:
     if name != CONNECTOR:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kvtier.vllm.connector import KVTierConnector
+    try:
+        from kvtier.vllm.connector import KVTierConnector
+    except ImportError as error:
+        raise ImportError(f"kvtier needs vLLM 0.32 or newer: {error}") from None
 
     register()  # MultiConnector finds its children's statistics by name
     return KVTierConnector

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,14 +19,29 @@ class _Seen(NamedTuple):
     identity: bytes | None
 
 
+class Reading(NamedTuple):
+    result: Future[bytes | None]
+    deadline: float
+
+    @property
+    def pending(self) -> bool:
+        return not self.result.done() and time.monotonic() < self.deadline
+
+    @property
+    def identity(self) -> bytes | None:
+        """None if it is not known which bytes the workers use."""
+        return self.result.result() if self.result.done() else None
+
+
 class Adapters:
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._reader = ThreadPoolExecutor(1, "kvtier-lora")
         self._seen: dict[tuple[int, str], _Seen] = {}
 
-    def identify(self, lora: Any) -> Future[bytes | None]:
-        """None if it cannot be known which bytes the workers use."""
-        return self._reader.submit(self._identify, lora.lora_int_id, lora.lora_path)
+    def identify(self, lora: Any) -> Reading:
+        result = self._reader.submit(self._identify, lora.lora_int_id, lora.lora_path)
+        return Reading(result, time.monotonic() + self._timeout)
 
     def _identify(self, number: int, path: str) -> bytes | None:
         try:

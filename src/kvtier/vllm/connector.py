@@ -47,7 +47,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
 
     def shutdown(self) -> None:
         if hasattr(self, "_scheduler"):
-            self._scheduler.lookups.link.close()
+            self._scheduler.lookups.connection.close()
         if hasattr(self, "_worker"):
             self._worker.close()
         if self._embedded:

@@ -10,8 +10,8 @@ from kvtier.geometry import Geometry
 from kvtier.protocol import MAX_OPEN, MAX_PIECES, SchedulerHello
 from kvtier.vllm import compat
 from kvtier.vllm.chain import Chain, fingerprint
+from kvtier.vllm.connection import Connection
 from kvtier.vllm.events import Events
-from kvtier.vllm.link import Link
 from kvtier.vllm.namespace import new_epoch
 from kvtier.vllm.track import Track
 
@@ -26,7 +26,7 @@ class Lookups:
         lookahead: int,
         events: Events,
     ) -> None:
-        self.link = Link(socket, hello)
+        self.connection = Connection(socket, hello)
         self.geometry = Geometry.fit(hello.groups, 1)  # until the server has named its chunk size
         self._hello = hello
         self._salt = keys.digest(hello.namespace)
@@ -40,14 +40,14 @@ class Lookups:
 
     @property
     def usable(self) -> bool:
-        return self._welcomed and self.link.usable
+        return self._welcomed and self.connection.usable
 
     def add(self, track: Track) -> None:
         self._unopened[track] = None
         self.poll()
 
     def poll(self, expecting: bool = False) -> None:
-        for message in self.link.poll(expecting):
+        for message in self.connection.poll(expecting):
             match message:
                 case protocol.Found() if track := self._open.get(message.ticket):
                     if message.attempt == track.attempts:
@@ -63,7 +63,7 @@ class Lookups:
             self._open_tickets()
 
     def answer_coming(self, track: Track) -> bool:
-        return self.link.usable and (track.lookup is not None or len(self._open) < MAX_OPEN)
+        return self.connection.usable and (track.lookup is not None or len(self._open) < MAX_OPEN)
 
     def ask(self, track: Track, on_device: int) -> None:
         """Plan the request's prefetch, anew if it has been planned before."""
@@ -71,7 +71,10 @@ class Lookups:
         assert track.chain is not None
         most_chunks = MAX_PIECES // len(geometry.groups) - 1
         links = track.chain.links(min(request.num_tokens, most_chunks * geometry.chunk_tokens))
-        handing = handoff.end and not track.counted and len(links) < most_chunks
+        # A prefiller's offer outlives a preemption. A decoder has had its hand-off by then.
+        handing = (handoff.offers or (handoff.awaits and not track.counted)) and len(
+            links
+        ) < most_chunks
         tailed = (
             track.chain.with_tail(handoff.offers or handoff.awaits, handoff.end) if handing else []
         )
@@ -95,11 +98,11 @@ class Lookups:
             awaits=handoff.awaits if tailed else "",
             attempt=track.attempts,
         )
-        self.link.send(track.lookup)
+        self.connection.send(track.lookup)
 
     def tell(self, track: Track, message: protocol.Message) -> None:
         if track.ticket in self._open:
-            self.link.send(message)
+            self.connection.send(message)
 
     def close(self, track: Track) -> None:
         outputs = track.request.num_output_tokens
@@ -110,14 +113,14 @@ class Lookups:
     def begin_private_epoch(self) -> None:
         namespace = self._hello.namespace | {"epoch": new_epoch()}
         self._hello, self._salt = replace(self._hello, namespace=namespace), keys.digest(namespace)
-        self.link.restart(self._hello)
+        self.connection.restart(self._hello)
         self.poll()
 
     def _open_tickets(self) -> None:
         for track in list(self._unopened):
-            if len(self._open) == MAX_OPEN or (track.adapter and not track.adapter.done()):
+            if len(self._open) == MAX_OPEN or (track.adapter and track.adapter.pending):
                 continue
-            adapter = track.adapter.result() if track.adapter else b""
+            adapter = track.adapter.identity if track.adapter else b""
             if adapter is None:
                 track.may_load = track.may_store = False
             sizes = self.geometry.chunk_tokens, self._hash_tokens, self._lookahead

@@ -52,7 +52,7 @@ class SchedulerSide:
         self._alone = alone
         self._recurrent = any(group.recurrent for group in groups)
         self._keep_partial_loads = len(groups) == 1 and groups[0].window is None
-        self._adapters = Adapters()
+        self._adapters = Adapters(settings.timeout)
         self._tickets = itertools.count()
         self._tracks: dict[str, Track] = {}
         self._batch_size = 0
@@ -120,7 +120,7 @@ class SchedulerSide:
         waiting = self._deferred or bool(self.loads.under_way)
         self.pace.step_scheduled(output.total_num_scheduled_tokens, waiting)
         if self.pace.stalled > (_STALL_REPORT_SECONDS if waiting else 0) and self.lookups.usable:
-            self.lookups.link.send(Stalled(self.pace.stalled))
+            self.lookups.connection.send(Stalled(self.pace.stalled))
             self.pace.stalled = 0
         self._deferred, self._batch_size = False, len(output.num_scheduled_tokens)
         return Orders(self.loads.take_orders(), self.stores.take_orders(), self._keep_partial_loads)

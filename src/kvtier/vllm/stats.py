@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvtier.protocol import SOURCES, TIERS, Source
+from kvtier.protocol import REUSED, SOURCES, Source
 
 _VLLM_SOURCES = {
     "ram": CacheHitSource.HOST,
@@ -38,7 +38,7 @@ class Stats(KVConnectorStats):
 
     def reduce(self) -> dict[str, str | int]:
         tokens = {source: self.data.get(source, 0) for source in SOURCES}
-        reused = sum(tokens[source] for source in ("device", *TIERS))
+        reused = sum(tokens[source] for source in REUSED)
         return {"kvtier_reuse": f"{reused / max(1, sum(tokens.values())):.1%}", **tokens}
 
 

@@ -1,11 +1,11 @@
 """What the scheduler's side knows about one request."""
 
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvtier.geometry import Geometry
 from kvtier.protocol import DISK, RAM, Found, Lookup, Source
+from kvtier.vllm.adapters import Reading
 from kvtier.vllm.chain import Chain
 from kvtier.vllm.handoff import Handoff
 
@@ -38,7 +38,7 @@ class Track:
     request: Any
     ticket: int
     handoff: Handoff
-    adapter: Future[bytes | None] | None
+    adapter: Reading | None
     may_load: bool
     may_store: bool
     chain: Chain | None = None

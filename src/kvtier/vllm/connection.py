@@ -9,7 +9,7 @@ from kvtier.protocol import Message, SchedulerHello, ToClient
 _MOST_UNREAD = 4096
 
 
-class Link:
+class Connection:
     def __init__(self, socket: str, hello: SchedulerHello) -> None:
         self._socket = socket
         self._client = Client(socket, hello)
@@ -20,7 +20,7 @@ class Link:
         # Only here, at start, is the server waited for: the first request should find it.
         while not self._read(expecting=True) and self._client.usable:
             wait_for(self._client.wire, RETRY_SECONDS)
-        threading.Thread(target=self._keep, name="kvtier-link", daemon=True).start()
+        threading.Thread(target=self._keep, name="kvtier-keep", daemon=True).start()
 
     @property
     def usable(self) -> bool:
