@@ -35,7 +35,11 @@ class Server:
             raise UserError(f"{command.argument[:40]!r} is too long, or has control characters")
         if self._over_http:
             return _ask_over_http(self._settings, command)
-        return client.ask(self._settings.socket or _only_socket(), command)
+        return client.ask(self._settings.socket or _only_socket(), command, _patience(command))
+
+
+def _patience(command: Command) -> float:
+    return 3600 if command.name == "clear" else 60
 
 
 def _only_socket() -> str:
@@ -60,7 +64,7 @@ def _ask_over_http(settings: Settings, command: Command) -> Any:
     host, port = settings.http_host, settings.http_port or DEFAULT_HTTP_PORT
     headers = {"Authorization": f"Bearer {settings.http_token}"} if settings.http_token else {}
     try:
-        connection = http.client.HTTPConnection(host, port, timeout=60)
+        connection = http.client.HTTPConnection(host, port, timeout=_patience(command))
         connection.request(method, route, headers=headers)
         response = connection.getresponse()
         body = json.load(response)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from kvtier.tiers.remote import open_remote
 log = logging.getLogger(__name__)
 
 _CLEARS = {"": ("ram", "disk"), "all": TIERS} | {tier: (tier,) for tier in TIERS}
-_DRAIN_SECONDS = 10.0
+_STUCK_SECONDS = 10.0
 
 
 class Node:
@@ -110,8 +111,8 @@ class Node:
     async def flush(self) -> None:
         """Wait a while for the lower tiers to get what is on its way to them."""
         storage = self.cache.storage
-        await _until(
-            lambda: not (storage.disks.pending or (storage.remote and storage.remote.pending))
+        await _drain(
+            lambda: storage.disks.pending + (storage.remote.pending if storage.remote else 0)
         )
 
     async def close(self) -> None:
@@ -123,11 +124,11 @@ class Node:
         disks = self.cache.storage.disks
         self.cache.clear(tiers, time.monotonic())
         self.advance_soon()
-        await _until(lambda: not (self._voided_writes() or disks.deleting > disks.undeleted))
+        await _drain(lambda: self._voided_writes() + max(0, disks.deleting - disks.undeleted))
 
-    def _voided_writes(self) -> bool:
+    def _voided_writes(self) -> int:
         running = (op for queue in self.cache.storage.queues for op in queue.running)
-        return any(op.void and isinstance(op, Write) for op in running)
+        return sum(op.void and isinstance(op, Write) for op in running)
 
     def _finish(self, op: Op) -> None:
         self.cache.finish(op, time.monotonic())
@@ -142,9 +143,12 @@ class Node:
         self.cache.tick(time.monotonic())
 
 
-async def _until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _DRAIN_SECONDS
-    while not condition() and time.monotonic() < deadline:
+async def _drain(work_left: Callable[[], int]) -> None:
+    """Waits for as long as the work keeps shrinking: a large tier takes minutes to delete."""
+    least = deadline = math.inf
+    while (left := work_left()) and time.monotonic() < deadline:
+        if left < least:
+            least, deadline = left, time.monotonic() + _STUCK_SECONDS
         await asyncio.sleep(0.005)
 
 
