@@ -9,6 +9,7 @@ from kvtier.device.base import Copy, Fence
 from kvtier.device.layout import Addresses, Copies
 from kvtier.mapping import populate
 
+_POPULATE_BYTES = 8 << 20  # the engine cannot allocate memory while a call runs
 BatchCopy = Callable[[Addresses, Addresses, Addresses], None]
 
 
@@ -28,7 +29,8 @@ class Cpu:
         return copy
 
     def lock(self, address: int, size: int) -> bool:
-        return populate(address, size)
+        starts = range(0, size, _POPULATE_BYTES)
+        return all(populate(address + at, min(_POPULATE_BYTES, size - at)) for at in starts)
 
     def unlock(self, address: int) -> None:
         pass
