@@ -52,16 +52,16 @@ def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:
         flags += ["--max-model-len", str(workload.prompt_tokens + 64)]
         return Engine(MODEL, *flags, connector=connector, env=env, log=log)
 
+    session.progress("measuring memcpy and fio")
+    with session.disk_folder() as folder:
+        disk_speed = hardware.fio_speed(Path(folder), CHUNK_TOKENS * BYTES_PER_TOKEN)
+    speeds = {"RAM": hardware.memcpy_speed(), "disk": disk_speed}
     session.progress("starting the engines")
     with (
         session.built(SYSTEMS, engine) as built,
         together(*(process for system in built for process in system.processes)),
     ):
         runs = asyncio.run(_take_turns(workload, list(built), session))
-    session.progress("measuring memcpy and fio")
-    with session.disk_folder() as folder:
-        disk_speed = hardware.fio_speed(Path(folder), CHUNK_TOKENS * BYTES_PER_TOKEN)
-    speeds = {"RAM": hardware.memcpy_speed(), "disk": disk_speed}
     # The first is without a connector, unless that was left out.
     device_hit = next(run.figures[0].value for run in runs if run.case == "device hit")
     for run in runs:
@@ -71,13 +71,15 @@ def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:
 
 
 async def _take_turns(workload: Tiers, systems: list[System], session: Session) -> list[Run]:
-    """A CPU's speed drifts by more than a load takes, so every case is measured in every round."""
+    """A CPU's speed drifts by more than a load takes, so the systems take turns at each case."""
     prompt = fresh_text(workload.prompt_tokens)
     requests: dict[tuple[System, str], list[Request]] = defaultdict(list)
     counted: dict[tuple[System, str], Counter[str]] = defaultdict(Counter)
     async with AsyncExitStack() as stack:
         clients = {each: await stack.enter_async_context(session.client(each)) for each in systems}
-        for case in ["cold", *["device hit", "RAM", "disk"] * workload.repeats]:
+        # Disk comes last: LMCache does not keep in RAM what it has read from there.
+        in_memory, on_disk = ["device hit", "RAM"] * workload.repeats, ["disk"] * workload.repeats
+        for case in ["cold", *in_memory, *on_disk]:
             for system, client in clients.items():
                 if prepare := {"RAM": system.drop_device, "disk": system.drop_to_disk}.get(case):
                     if system.name == "no-cache":
