@@ -1,5 +1,7 @@
 BIN := .venv/bin
 READY := .venv/ready
+# Two files at a time: the tests of a file share their engines, and those take up to 10 GB.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test lint quick peer
 
@@ -7,10 +9,10 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: lint
-	$(BIN)/pytest -m "not e2e"
+	$(PYTEST) -m "not e2e"
 
 lint: $(READY)
 	$(BIN)/ruff format --check --quiet .

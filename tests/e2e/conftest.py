@@ -1,9 +1,13 @@
+import os
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from kvtier.bench.processes import CacheServer
+
+# Several engines share few cores here, so their threads must not spin while they wait.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def pytest_collection_modifyitems(items):
