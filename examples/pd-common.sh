@@ -8,6 +8,8 @@ PREFILL_PORT=${PREFILL_PORT:-8100} DECODE_PORT=${DECODE_PORT:-8200} PORT=${PORT:
 FOLDER=$(mktemp -d)
 SOCKET=$FOLDER/kvtier.sock
 ENGINE=(vllm serve "$MODEL" --host 127.0.0.1 --enable-prompt-tokens-details)
+# Only so that two requests show kvtier's reuse rather than the device's. Leave it out to serve.
+ENGINE+=(--no-enable-prefix-caching)
 BUFFER=cuda
 if ! nvidia-smi >/dev/null 2>&1; then
   BUFFER=cpu

@@ -230,6 +230,10 @@ def keep_claims(tickets, ticket, release=Tickets._release):
 )
 def test_the_simulation_finds_a_planted_bug(monkeypatch, owner, name, bug, finding):
     monkeypatch.setattr(owner, name, bug)
-    with pytest.raises(AssertionError, match=finding):
-        for seed in range(QUICK_SEEDS):
+    for seed in range(5 * QUICK_SEEDS):
+        try:
             Simulation(seed).run()
+        except AssertionError as error:
+            if finding in str(error):  # a seed may trip over another symptom first
+                return
+    pytest.fail("the bug went unnoticed")

@@ -8,7 +8,6 @@ import pytest
 from kvtier.bench.processes import CacheServer, wait_until
 
 os.environ |= {
-    "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_TARGET_DEVICE": "cpu",
 }
