@@ -83,15 +83,17 @@ def test_a_prefix_that_vanishes_after_its_lookup_is_recomputed(engine, server, k
 @pytest.mark.fault(14)
 @pytest.mark.parametrize("kind", KINDS)
 def test_preempted_requests_resume_from_the_cache(engine, kind):
+    # All four prompts fit at once. Three whole answers do not, so the fourth loses every block.
     rig = engine(kind, blocks=30 if kind == "full" else 48, max_model_len=1200)
-    answers = [rig.add(prompt(520), 330) for _ in range(4)]
+    answers = [rig.add(prompt(260), 450) for _ in range(4)]
     requests = list(rig.scheduler.requests.values())
+    rig.run_until(lambda: len(rig.scheduler.running) == 4)
     loads, order = [], rig.side.loads.order
     rig.side.loads.order = lambda track, tables: (loads.append(track), order(track, tables))
     rig.drain()
     assert any(request.num_preemptions for request in requests) and loads
-    assert all(len(answer.tokens) == 330 for answer in answers)
-    assert sum(rig.counted.values()) == rig.counted["computed"] == 4 * 520
+    assert all(len(answer.tokens) == 450 for answer in answers)
+    assert sum(rig.counted.values()) == rig.counted["computed"] == 4 * 260
 
 
 @pytest.mark.fault(6)
