@@ -32,6 +32,16 @@ class DiskInUseError(UserError):
     pass
 
 
+class _HeaderPages(threading.local):
+    """Aligned for O_DIRECT, and kept by each thread: unmapping a page interrupts every core."""
+
+    def __init__(self) -> None:
+        self.read, self.write = mmap.mmap(-1, PAGE_BYTES), mmap.mmap(-1, PAGE_BYTES)
+
+
+_pages = _HeaderPages()
+
+
 class Disk(Backend):
     def __init__(
         self, directory: str, direct: bool = True, bandwidth: int | None = None, gid: int = -1
@@ -82,13 +92,13 @@ class Disk(Backend):
     def read(self, blob: Blob, pool: memoryview) -> Outcome:
         slot = pool[blob.offset : blob.offset + padded(blob.size)]
         self._pace(len(slot))
-        with mmap.mmap(-1, PAGE_BYTES) as header:
-            try:
-                moved = self._transfer(self.path(blob), os.O_RDONLY, header, slot)
-            except FileNotFoundError:
-                return Outcome.MISSING
-            whole = moved == PAGE_BYTES + len(slot)
-            intact = whole and is_intact(header[:HEADER_BYTES], blob.key, slot[: blob.size])
+        header = _pages.read
+        try:
+            moved = self._transfer(self.path(blob), os.O_RDONLY, header, slot)
+        except FileNotFoundError:
+            return Outcome.MISSING
+        whole = moved == PAGE_BYTES + len(slot)
+        intact = whole and is_intact(header[:HEADER_BYTES], blob.key, slot[: blob.size])
         return Outcome.OK if intact else Outcome.CORRUPT
 
     def write(self, blobs: list[Blob], pool: memoryview) -> None:
@@ -101,12 +111,11 @@ class Disk(Backend):
             if not os.path.isdir(folder := os.path.dirname(path)):
                 for level in (self.root.parent, self.root, Path(folder)):
                     self._make_folder(level)
+            header, flags = _pages.write, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            header[:HEADER_BYTES] = header_for(blob.key, slot[: blob.size])
             try:
-                with mmap.mmap(-1, PAGE_BYTES) as header:
-                    header[:HEADER_BYTES] = header_for(blob.key, slot[: blob.size])
-                    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-                    if self._transfer(temporary, flags, header, slot) < PAGE_BYTES + len(slot):
-                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                if self._transfer(temporary, flags, header, slot) < PAGE_BYTES + len(slot):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 os.rename(temporary, path)
             except OSError:
                 with contextlib.suppress(OSError):
