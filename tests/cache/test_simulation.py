@@ -6,7 +6,7 @@ import pytest
 
 from kvtier.cache.allocator import Allocator
 from kvtier.cache.disks import Disks
-from kvtier.cache.io import Outcome, Write
+from kvtier.cache.io import Outcome, Queue, Write
 from kvtier.cache.storage import Storage
 from kvtier.cache.tickets import Tickets
 from kvtier.cache.transfers import Transfers
@@ -194,6 +194,22 @@ def test_no_interleaving_breaks_a_rule(request):
             error.add_note(f"Repeat it with Simulation({seed}).run()")
             raise
     assert loaded > 10 * seeds
+
+
+def test_a_seed_repeats_itself(monkeypatch):
+    def operations(seed):
+        started.clear()
+        Simulation(seed).run()
+        return list(started)
+
+    def note(queue, op, start=Queue.start):
+        started.append((op.started, getattr(op, "blob", None), getattr(op, "evicted", None)))
+        start(queue, op)
+
+    started = []
+    monkeypatch.setattr(Queue, "start", note)
+    for seed in range(20):
+        assert operations(seed) == operations(seed)
 
 
 def free_the_slot_of_an_overdue_read(storage, op, outcome, now, finish=Storage._finish_read):

@@ -118,8 +118,9 @@ class Queue:
         self.write_depth = write_depth
         self.reads = Meter()
         self.writes = Meter()
-        self.running: set[Op] = set()
-        self.overdue: set[Op] = set()
+        # In the order that they started, so that a simulation can be repeated.
+        self.running: dict[Op, None] = {}
+        self.overdue: dict[Op, None] = {}
         self.errors = dict.fromkeys([o.value for o in Outcome if o is not Outcome.OK], 0)
         self.failures = 0  # in a row
         self.paused_until = 0.0
@@ -135,15 +136,15 @@ class Queue:
         return self.reads.speed or self.writes.speed or _UNMEASURED_SPEED
 
     def start(self, op: Op) -> None:
-        self.running.add(op)
+        self.running[op] = None
         self._meter(op, op.started, 1)
         self._outside.submit(op)
 
     def finish(self, op: Op, now: float) -> None:
         if op in self.overdue:
-            self.overdue.remove(op)
+            del self.overdue[op]
             return
-        self.running.remove(op)
+        del self.running[op]
         self._meter(op, now, -1)
         if op.outcome is not Outcome.OK:
             self.errors[op.outcome.value] += 1
@@ -152,8 +153,8 @@ class Queue:
         """Stop counting on operations that have run too long. Their slots stay pinned."""
         late = [op for op in self.running if now - op.started > seconds and isinstance(op, kind)]
         for op in late:
-            self.running.remove(op)
-            self.overdue.add(op)
+            del self.running[op]
+            self.overdue[op] = None
             self.errors[Outcome.TIMEOUT.value] += 1
             self._meter(op, now, -1)
         return late
