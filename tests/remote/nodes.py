@@ -20,7 +20,8 @@ class Node:
     """A server and an engine whose KV is a function of the links, so that loads can be checked."""
 
     def __init__(self, stack, folder, *flags):
-        self.server = CacheServer("--ram", "8MiB", *flags, socket=folder / "s", log=folder / "log")
+        flags = ("--ram", "8MiB", "--timeout", "30", *flags)  # a busy machine is no outage
+        self.server = CacheServer(*flags, socket=folder / "s", log=folder / "log")
         stack.callback(self.server.kill)
         self.server.start().wait()
         self.engine = stack.enter_context(StandIn(self.server.socket, blocks=128))

@@ -112,13 +112,13 @@ def test_a_lookup_is_not_a_round_trip_a_key(store):
 
 
 @on("s3")
-def test_an_s3_lookup_stops_at_a_gap_and_before_its_deadline(store, monkeypatch):
+def test_an_s3_lookup_stops_at_a_gap_and_before_its_deadline(store):
     backend = backend_of(store)
     blobs, _ = written(backend, 70, 10)
-    monkeypatch.setattr("kvtier.tiers.s3.PROBE_SECONDS", 60)
+    backend._search_seconds = 60
     assert len(exists(backend, blobs)) == 70
     assert exists(backend, [Blob(bytes(24), b"", 10), *blobs]) == {blobs[0].key}
-    monkeypatch.setattr("kvtier.tiers.s3.PROBE_SECONDS", 0)
+    backend._search_seconds = 0
     assert exists(backend, blobs) == {blob.key for blob in blobs[:2]}
 
 
@@ -155,6 +155,7 @@ def test_reads_and_writes_follow_a_slot_that_has_moved(store):
     backend.delete([blob])
     slot = store.clients[0].execute_command("CLUSTER", "KEYSLOT", name)
     target = store.clients[0 if slot > 8000 else 2]
+    target.execute_command("CLUSTER", "BUMPEPOCH")  # or gossip could take the slot back
     for client in (target, *store.clients):
         client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target.cluster("MYID"))
     backend._refresh = lambda keys: [False]  # or it would learn of the move before it writes

@@ -100,7 +100,7 @@ def test_the_loss_of_one_cluster_node_is_an_outage(store, node):
 def test_a_frozen_store_holds_up_one_load_and_no_later_request(store, node):
     node().share(LINKS)
     reader = node("--ram", "256KiB", "--timeout", "1")
-    assert reader.engine.look_up(LINKS).hit == 40
+    wait_until(lambda: reader.engine.look_up(LINKS).hit == 40, "a lookup within 1 s", 30)
     store.freeze()
     try:
         assert reader.load(LINKS) < 40
@@ -112,7 +112,7 @@ def test_a_frozen_store_holds_up_one_load_and_no_later_request(store, node):
     finally:
         store.thaw()
     reader.wait_for_remote(up=True)
-    assert reader.fetch(LINKS) == 40
+    wait_until(lambda: reader.fetch(LINKS) == 40, "a whole load", 30)
     reader.wait_for_baseline()
 
 

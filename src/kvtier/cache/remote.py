@@ -10,11 +10,15 @@ from kvtier.cache.ram import Ram
 READ_DEPTH = 8
 WRITE_DEPTH = 2
 PROBE_DEPTH = 8
-PROBE_SECONDS = 1.0
 _TRUST_SECONDS = 600.0
 _BATCH_BYTES = 32 << 20
 _BATCH_CHUNKS = 16
 _SHARE_OF_POOL = 1 / 8  # the most that writes to a slow remote can keep from local stores
+
+
+def probe_seconds(timeout: float) -> float:
+    """How long a lookup may take. Every cold request waits for one, so less than a read."""
+    return max(1.0, timeout / 5)
 
 
 class Remote:

@@ -23,7 +23,7 @@ from kvtier.cache.io import (
 )
 from kvtier.cache.ledger import Ledger, Reason
 from kvtier.cache.ram import Ram
-from kvtier.cache.remote import PROBE_SECONDS, Remote
+from kvtier.cache.remote import Remote, probe_seconds
 from kvtier.protocol import ABSENT, DISK, RAM, REMOTE, TIERS
 
 _READ_FAILURES = {Outcome.CORRUPT: Reason.CHECKSUM, Outcome.MISSING: Reason.EVICTED}
@@ -134,7 +134,7 @@ class Storage:
 
     def expire(self, now: float) -> None:
         for queue in self.queues:
-            deadlines = (Probe, PROBE_SECONDS), (Read, self._timeout)
+            deadlines = (Probe, probe_seconds(self._timeout)), (Read, self._timeout)
             for kind, seconds in (*deadlines, (Op, self._timeout * _WRITE_TIMEOUTS)):
                 for op in queue.expire(now, seconds, kind):
                     if isinstance(op, Read) and not op.void:

@@ -9,7 +9,7 @@ from kvtier.cache.handoffs import Handoffs
 from kvtier.cache.io import Outside
 from kvtier.cache.ledger import Ledger, Reason
 from kvtier.cache.planner import WAITING, Planner, Stream
-from kvtier.cache.remote import PROBE_SECONDS
+from kvtier.cache.remote import probe_seconds
 from kvtier.cache.sizing import Sizing
 from kvtier.cache.storage import Config, Storage
 from kvtier.cache.survey import Survey
@@ -158,7 +158,7 @@ class Tickets:
             if due and remote.can_probe:
                 self._probe(ticket, survey, now)
                 return True
-            coming |= due and waited < PROBE_SECONDS
+            coming |= due and waited < probe_seconds(self._timeout)
         return coming
 
     def _probe(self, ticket: Ticket, survey: Survey, now: float) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from obstore.store import S3Store
 
 from kvtier.cache.io import Blob, Outcome
-from kvtier.cache.remote import PROBE_SECONDS
+from kvtier.cache.remote import probe_seconds
 from kvtier.errors import UserError
 from kvtier.keys import KEY_BYTES
 from kvtier.settings import without_credentials
@@ -64,6 +64,7 @@ class S3(RemoteBackend):
             )
         except Exception as error:
             raise UserError(f"Cannot use {self.name!r}: {self.describe(error)}") from None
+        self._search_seconds = probe_seconds(timeout) / 2
         self._lookups = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kvtier-s3-head")
         self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
 
@@ -75,7 +76,7 @@ class S3(RemoteBackend):
         if not rows:
             next(iter(self.bucket.list(_FOLDER, chunk_size=1)), None)  # raises without a bucket
         found: set[bytes] = set()
-        start, width, deadline = 0, 2, time.monotonic() + PROBE_SECONDS / 2
+        start, width, deadline = 0, 2, time.monotonic() + self._search_seconds
         while wave := rows[start : start + width]:
             keys = list(chain.from_iterable(wave))
             answers = zip(keys, self._lookups.map(self._exists, keys), strict=True)
