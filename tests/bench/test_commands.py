@@ -72,7 +72,7 @@ def bench_against(server, command, folder):
 
 def test_users_wait_for_their_answers_and_send_them_back(tmp_path):
     server = Server(delay=0.15)  # longer than the gap between a user's turns
-    outcome, run, figures = bench_against(server, SMALL, tmp_path)
+    outcome, run, figures = bench_against(server, f"{SMALL} --time 3", tmp_path)
     assert outcome.exit_code == 0
     assert not load(tmp_path).paced
     assert figures["reusable tokens reused"] == 100

@@ -93,12 +93,12 @@ def test_the_round_trip_on_a_gpu():
 
 
 def test_a_frozen_server_and_a_failing_tier_are_failures(monkeypatch, tmp_path):
-    monkeypatch.setattr(host, "_STATUS_SECONDS", 1)
     with scratch_server(1 << 20, "--remote", Valkey(tmp_path).url) as server:  # never started
         settings = Settings(socket=str(server.socket))
         with StandIn(server.socket) as engine:
             engine.look_up(links_of("any", 1))
         assert levels(host.socket(settings)) == ["ok", "FAIL"]
+        monkeypatch.setattr(host, "_STATUS_SECONDS", 1)
         os.kill(server.pid, signal.SIGSTOP)
         with pytest.raises(UserError, match="restart it"):
             list(host.socket(settings))

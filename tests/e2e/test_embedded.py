@@ -59,7 +59,7 @@ def wait_until_gone(server):
 
 
 @pytest.mark.fault(1)
-def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder):
+def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder, patient_engines):
     tiny_model(folder / "model")
     with kvbm_engine(server, folder, "--speculative-config", json.dumps(SPECULATION)) as engine:
         check_restores(server, engine, max_tokens=12)

@@ -27,19 +27,12 @@ QWEN |= {"shared_expert_intermediate_size": 64}
 
 
 @pytest.fixture
-def serve(server, folder, request):
+def serve(server, folder, request, patient_engines):
     def start(model, *flags):
         name = request.node.name
         model = tiny_model(folder / name, **model)
         log = folder / f"{name}.log"
-        return Engine(
-            model,
-            *TINY_FLAGS,
-            *flags,
-            connector=server.connector(),
-            env={"PYTHONPATH": str(request.config.rootpath)},
-            log=log,
-        )
+        return Engine(model, *TINY_FLAGS, *flags, connector=server.connector(), log=log)
 
     server.clear()
     return start

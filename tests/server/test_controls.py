@@ -26,14 +26,21 @@ def frames(*messages):
     return HELLO + b"".join(map(frame, messages))
 
 
-def refusal(path, data):
+def refusal(path, data, once_answered=()):
+    """A server does not wait to give its reason to a client that is behind with its reading."""
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(30)
         sock.connect(str(path))
+        parser, messages = Parser(msgspec.msgpack.Decoder(protocol.ToClient)), []
+        if once_answered:
+            sock.sendall(frames(*once_answered))
+        while len(messages) < len(once_answered):
+            received = sock.recv(1 << 16)
+            assert received
+            messages += parser.feed(received)
         with suppress(ConnectionError):
             sock.sendall(data)
             sock.shutdown(socket.SHUT_WR)
-        parser, messages = Parser(msgspec.msgpack.Decoder(protocol.ToClient)), []
         with suppress(ConnectionError):
             while received := sock.recv(1 << 16):
                 messages += parser.feed(received)
@@ -44,7 +51,6 @@ def refusal(path, data):
 def test_bad_clients_are_refused_with_a_reason_and_the_server_lives(lab):
     server = lab.server()
     store(engine := lab.engine(), "a", 4)
-    too_many = [protocol.Lookup(n, []) for n in range(protocol.MAX_OPEN + 1)]
     for data, reason in [
         (b"GET / HTTP/1.1\r\n\r\n", "does not speak"),
         (GREETING.pack(MAGIC, 99), f"version 99 met version {protocol.VERSION}"),
@@ -55,11 +61,12 @@ def test_bad_clients_are_refused_with_a_reason_and_the_server_lives(lab):
         (frames(SCHEDULER, protocol.End(1)), "not a scheduler's"),
         (frames(SCHEDULER, protocol.Lookup(1, [b"../../etc/passwd/"])), "bad frame"),
         (frames(SCHEDULER, protocol.Lookup(1, [bytes(16)] * (protocol.MAX_PIECES + 1))), "length"),
-        (frames(SCHEDULER, *too_many), "open tickets"),
         (frames(WORKER, protocol.Copied(1, 1)), "more pieces copied"),
         (frames(WORKER, protocol.Load(1, 1, [protocol.Piece(0, bytes(16), [0])])), "a group"),
     ]:
         assert reason in refusal(lab.socket, data)
+    *allowed, one_more = (protocol.Lookup(n, []) for n in range(protocol.MAX_OPEN + 1))
+    assert "open tickets" in refusal(lab.socket, frame(one_more), [SCHEDULER, *allowed])
     assert refusal(lab.socket, frames(SCHEDULER)[:-3]) == ""
     assert load(engine, "a", 4) == 4
     until(lambda: server.status()["tickets"] == 0)

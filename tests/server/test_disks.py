@@ -81,6 +81,7 @@ def test_serving_goes_on_when_the_file_system_fills_and_writes_resume(lab):
     store(engine := lab.engine(), "a", 4)
     until(lambda: errors(server, "full"))
     assert load(engine, "a", 4) == 4
+    flush(server)
     filler.unlink()
     until(lambda: comes_back_from_disk(server, engine, "b"))
     assert not list(lab.disk.rglob("*.tmp"))

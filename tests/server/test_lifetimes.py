@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,12 @@ def pools_held():
 
 def pools():
     mapped = Path("/proc/self/maps").read_text().splitlines()
-    return {line.split()[4] for line in mapped if "kvtier-pool" in line} | {
-        str(fd.stat().st_ino)
-        for fd in Path("/proc/self/fd").iterdir()
-        if "kvtier-pool" in os.path.realpath(fd)
-    }
+    found = {line.split()[4] for line in mapped if "kvtier-pool" in line}
+    for fd in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # a lane has just closed it
+            if "kvtier-pool" in os.readlink(fd):
+                found.add(str(fd.stat().st_ino))
+    return found
 
 
 def caches_again(engine, name):

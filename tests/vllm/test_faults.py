@@ -57,6 +57,13 @@ def test_a_load_that_fails_its_checksum_is_recomputed_once(engine, server, kind,
     server.clear("ram")
     for path in set(server.files()) - set(first):
         flip_a_byte(path)
+    offer = rig.side.stores.offer
+
+    def offer_after_the_reads(*arguments):  # a store skips a chunk that is being read
+        server.wait_for(lambda status: not status["tiers"]["disk"]["queues"][0]["depth"])
+        offer(*arguments)
+
+    rig.side.stores.offer = offer_after_the_reads
     answer = rig.ask(tokens)
     # A prefetch may notice before the load is admitted, and then even a hybrid keeps the start.
     assert answer.cached in (kept, 512)
@@ -103,7 +110,7 @@ def test_a_thousand_cancelled_requests_leave_nothing_behind(engine, server):
     for tokens in prompts:
         rig.ask(tokens)
     stages = set()
-    for _ in range(50):
+    for turn in range(50):
         server.clear("ram")
         rig.drain()
         assert rig.core.reset_prefix_cache()
@@ -112,6 +119,8 @@ def test_a_thousand_cancelled_requests_leave_nothing_behind(engine, server):
         answers = [rig.add(handed, 50, params=params)]
         answers += [rig.add(choose.choice(prompts), 50) for _ in range(19)]
         choose.shuffle(answers)
+        if turn % 10 == 0:
+            rig.run_until(lambda: rig.scheduler.running)
         for answer in answers:
             if request := rig.scheduler.requests.get(answer.id):
                 stages.add(request.status.name)

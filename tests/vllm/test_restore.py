@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvtier.bench.processes import wait_until
 from kvtier.errors import UserError
 from tests.vllm.fake_model import WINDOW
 from tests.vllm.rig import prompt
@@ -92,6 +93,13 @@ def test_a_device_hit_refills_a_cache_that_lost_it(engine, server):
     rig, tokens = engine(), prompt(1100)
     rig.ask(tokens)
     server.clear()
+    lookups, add = rig.side.lookups, rig.side.lookups.add
+
+    def add_and_wait(track):  # a device hit waits for no answer, and the fake model takes no time
+        add(track)
+        wait_until(lambda: lookups.poll() or track.found, "the answer")
+
+    lookups.add = add_and_wait
     assert rig.ask(tokens, 50, cold=False).sources == {"device": 1088, "computed": 12}
     assert rig.ask(tokens).sources == {"ram": 1024, "computed": 76}
 

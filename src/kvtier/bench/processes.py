@@ -6,6 +6,7 @@ use `together`.
 
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -16,6 +17,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPException
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,7 +28,10 @@ from kvtier.settings import ENV_PREFIX
 
 HOST = "127.0.0.1"
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_ports_given: set[int] = set()
+# Below those that the kernel hands out, and from a random one on, so that no other process is
+# likely to take a port in the meantime.
+_PORTS = range(10_000, 29_000)
+_ports = chain(_PORTS[(_first := random.randrange(len(_PORTS))) :], _PORTS[:_first])
 
 _ENGINE_ENV = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -41,13 +46,11 @@ _ENGINE_ENV = {
 
 def free_port() -> int:
     """A free loopback port, and never the same one twice: its user may bind it much later."""
-    while True:
-        with socket.socket() as probe:
-            probe.bind((HOST, 0))
-            port: int = probe.getsockname()[1]
-        if port not in _ports_given:
-            _ports_given.add(port)
+    for port in _ports:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((HOST, port))
             return port
+    raise UserError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free on {HOST}")
 
 
 def find_program(name: str) -> str | None:
