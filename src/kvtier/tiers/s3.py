@@ -1,6 +1,7 @@
 """An S3 bucket as the remote tier."""
 
 import configparser
+import ctypes
 import os
 import re
 import time
@@ -11,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
+from numpy.typing import NDArray
 from obstore.store import S3Store
 
 from kvtier.cache.io import Blob, Outcome
@@ -32,6 +34,7 @@ _FOLDER = f"kvtier-v{FORMAT}"
 _OURS = re.compile(rf"{_FOLDER}/[0-9a-f]{{{2 * KEY_BYTES}}}")
 _PARALLEL_REQUESTS = 64
 _STREAM_BYTES = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class S3(RemoteBackend):
@@ -64,6 +67,7 @@ class S3(RemoteBackend):
             )
         except Exception as error:
             raise UserError(f"Cannot use {self.name!r}: {self.describe(error)}") from None
+        _keep_freed_buffers()
         self._search_seconds = probe_seconds(timeout) / 2
         self._lookups = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kvtier-s3-head")
         self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
@@ -95,10 +99,11 @@ class S3(RemoteBackend):
         if response.meta["size"] != HEADER_BYTES + blob.size:
             return Outcome.CORRUPT
         slot, header, filled = pool[blob.offset : blob.offset + blob.size], b"", 0
+        target = _array(slot)
         for received in response.stream(min_chunk_size=_STREAM_BYTES):
             piece, lacking = memoryview(received), HEADER_BYTES - len(header)
             header, piece = header + piece[:lacking], piece[lacking:]
-            slot[filled : filled + len(piece)] = piece
+            target[filled : filled + len(piece)] = _array(piece)
             filled += len(piece)
         whole = filled == blob.size
         return Outcome.OK if whole and is_intact(header, blob.key, slot) else Outcome.CORRUPT
@@ -107,9 +112,7 @@ class S3(RemoteBackend):
         def upload(blob: Blob) -> None:
             if not self._exists(blob.key):
                 slot = pool[blob.offset : blob.offset + blob.size]
-                # numpy copies without the GIL, which the server's loop needs.
-                parts = header_for(blob.key, slot), slot
-                value = np.concatenate([np.frombuffer(part, np.uint8) for part in parts])
+                value = np.concatenate([_array(header_for(blob.key, slot)), _array(slot)])
                 self.bucket.put(path_of(blob.key), value.data, use_multipart=False)
 
         # The slots are reused once this returns, so all uploads end before an error is raised.
@@ -135,6 +138,18 @@ class S3(RemoteBackend):
 
 def path_of(key: bytes) -> str:
     return f"{_FOLDER}/{key.hex()}"
+
+
+def _array(data: bytes | memoryview) -> NDArray[np.uint8]:
+    """numpy copies without the GIL, which the server's loop and the other transfers need."""
+    return np.frombuffer(data, np.uint8)
+
+
+def _keep_freed_buffers() -> None:
+    """The client allocates for each piece. glibc would unmap these, and fault them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 8 * _STREAM_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 16 * _STREAM_BYTES)
 
 
 def _credentials() -> dict[str, str]:
