@@ -105,6 +105,17 @@ def test_a_policy_that_learns_wrongly_falls_back_to_lru():
     assert replay(requests, LearnsBackwards(), 600).rate > 0.95 * lru_rate
 
 
+def test_prompts_that_are_still_to_return_do_not_make_the_oldest_age_look_certain():
+    history, stage = History(), stage_of(100)
+    start, end = STAGE_ENDS[stage - 1 : stage + 1]
+    for now in range(int(end) - 1):  # nobody has lived through the stage yet
+        history.visit(traffic.chain(now, 4), now, 1000)
+        if now > start + 1 and now % 10 == 0:
+            history.visit(traffic.chain(now - int(start) - 1, 4), now, 1000)
+    history.pooled.refit()
+    assert 0.05 < history.pooled.hazard[stage] < 0.3
+
+
 def test_promotion_turns_disk_hits_into_ram_hits():
     requests = traffic.cycling(200)
     without = replay(requests, NeverPromotes(), HALF_OF_CYCLE, 6000)

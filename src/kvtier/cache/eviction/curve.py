@@ -29,11 +29,23 @@ class Curve:
 
     def __init__(self, pooled: Curve | None = None) -> None:
         self._pooled = pooled
+        # The share of a visit that counts as it enters a stage; the rest does as it leaves. Returns
+        # leave first, so without this the oldest stage so far would look certain to return. A kind
+        # waits for outcomes, or a new one would look dead just before its first returns.
+        self._on_entry = 0.0 if pooled else 0.5
         self.reached = [0.0] * STAGES  # visits that came to each stage unused
         self.reused = [0.0] * STAGES  # of those, the ones used in that stage
         self.hazard = [_COLD_HAZARD] * STAGES  # the smoothed ratio of the two
         self.density = [0.0] * STAGES  # hits to expect for each second that a chunk is kept
         self.refit()
+
+    def pass_on(self, stage: int, share: float) -> None:
+        self._leave(stage, share)
+        self.reached[stage + 1] += share * self._on_entry
+
+    def count_reuse(self, stage: int, share: float) -> None:
+        self._leave(stage, share)
+        self.reused[stage] += share
 
     def refit(self) -> None:
         for stage, reached in enumerate(self.reached):
@@ -45,7 +57,7 @@ class Curve:
         else:
             prior, weight = self._scaled(self._pooled.hazard), _POOLED_WEIGHT
         self.hazard = [
-            (reused + weight * guess) / (reached + weight)
+            min(1.0, (reused + weight * guess) / (reached + weight))
             for reused, reached, guess in zip(self.reused, self.reached, prior, strict=True)
         ]
         self.density = _best_densities(self.hazard)
@@ -64,6 +76,9 @@ class Curve:
         if sum(self.reused[stage : stage + 2]) >= _RHYTHM_EVIDENCE:
             return True
         return self._pooled is not None and self._pooled.is_due(stage)
+
+    def _leave(self, stage: int, share: float) -> None:
+        self.reached[stage] += share * (1 - self._on_entry) if stage else share
 
     def _scaled(self, pooled: Sequence[float]) -> list[float]:
         """The hazards of all traffic, times how much more this kind is reused at like ages."""

@@ -89,8 +89,8 @@ class History:
             self._forget(record)
             return
         curve, share = record.visit.curve, record.unused / record.length
-        curve.reached[stage] += share
-        self.pooled.reached[stage] += share
+        for table in (curve, self.pooled):
+            table.pass_on(stage, share)
         self._stages[stage + 1].append(record)
         if curve.density[stage + 1] > curve.density[0] and share > 0.5 and not record.named:
             record.named = curve.is_due(stage + 1)
@@ -119,8 +119,7 @@ class History:
         record.unused -= reused
         stage = stage_of(now - record.visit.time)
         for curve in (record.visit.curve, self.pooled):
-            curve.reached[stage] += reused / record.length
-            curve.reused[stage] += reused / record.length
+            curve.count_reuse(stage, reused / record.length)
 
     def _forget(self, record: _Record) -> None:
         self._records -= 1
