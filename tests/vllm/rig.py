@@ -6,6 +6,7 @@ Only the executor and the model are doubles. Connectors are called by the V2 run
 
 import contextlib
 import copy
+import inspect
 import itertools
 import json
 import os
@@ -39,6 +40,7 @@ from tests.vllm import fake_model
 from tests.vllm.fake_model import LAYERS, NEWEST, VOCABULARY, Layer, next_token
 
 _numbers = itertools.count()
+_INDEXED = "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters  # until 0.33
 
 
 def prompt(tokens):
@@ -192,7 +194,7 @@ class FakeExecutor(Executor):
                 state[len(tokens) :] += 1  # rejected guesses leave wrong KV behind
             tables = scheduler.kv_cache_manager.get_block_ids(name)
             batch.append((name, tables, state, end - count))
-        index = {} if NEWEST else {"req_id_to_index": {n: i for i, n in enumerate(sampled)}}
+        index = {"req_id_to_index": {n: i for i, n in enumerate(sampled)}} if _INDEXED else {}
         output = ModelRunnerOutput(list(sampled), sampled_token_ids=[*sampled.values()], **index)
         outputs = [copy.copy(worker.execute(step, batch, output)) for worker in self.workers]
         self.future = Future()
