@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from kvtier import protocol
-from kvtier.cache.io import Delete, Outcome, Read, Write
+from kvtier.cache.io import Delete, Outcome, Probe, Read, Write
 from kvtier.geometry import Group
 from tests.support.engines import CHUNK, Engine, Request, on_disk
 from tests.support.world import World
@@ -122,6 +122,20 @@ def test_a_read_that_never_returns_costs_one_deadline_while_ram_hits_go_on():
     assert engine.serve(A).loaded == 0
     assert world.cache.storage.ram.pins == 6
     world.check_nothing_leaked()
+
+
+@pytest.mark.parametrize(("timeout", "deadline"), [(2, 1), (5, 1), (30, 6)])
+def test_a_hung_remote_lookup_costs_a_fifth_of_the_timeout_or_a_second_once(timeout, deadline):
+    world = World(remote=True, timeout=timeout)
+    engine = Engine(world)
+    world.run()
+    world.hangs = lambda op: isinstance(op, Probe)
+    first = engine.ask(A)
+    world.run(deadline - 0.2)
+    assert first.found is None
+    world.run(0.4)
+    assert first.found.hit == 0
+    assert engine.ask(B).found.hit == 0
 
 
 @pytest.mark.fault(6)

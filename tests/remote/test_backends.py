@@ -8,6 +8,7 @@ import pytest
 import valkey
 
 from kvtier.cache.io import Blob, Outcome
+from kvtier.cache.remote import probe_seconds
 from kvtier.doctor import tiers as doctor
 from kvtier.errors import UserError
 from kvtier.settings import Settings
@@ -115,6 +116,7 @@ def test_a_lookup_is_not_a_round_trip_a_key(store):
 def test_an_s3_lookup_stops_at_a_gap_and_before_its_deadline(store):
     backend = backend_of(store)
     blobs, _ = written(backend, 70, 10)
+    assert 0 < backend._search_seconds < probe_seconds(5)
     backend._search_seconds = 60
     assert len(exists(backend, blobs)) == 70
     assert exists(backend, [Blob(bytes(24), b"", 10), *blobs]) == {blobs[0].key}
