@@ -1,4 +1,8 @@
-from tests.support.servers import lab  # noqa: F401
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.servers import lab  # noqa: E402, F401
 
 
 def pytest_addoption(parser):

@@ -50,6 +50,8 @@ def test_watch_shows_rates_outlives_the_server_and_ends_quietly(lab):
     screen, terminal = pty.openpty()
     watch = command("status", "--watch", "--socket", lab.socket)
     options = {"env": os.environ | {"TERM": "xterm"}, "stderr": subprocess.PIPE}
+    # A shell's background job, as a test run may be, starts with Ctrl-C ignored.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(watch, stdout=terminal, **options) as process:
         os.close(terminal)
         try:

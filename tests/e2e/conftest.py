@@ -34,7 +34,9 @@ def patient_engines(request, monkeypatch):
 def show_logs(folder):
     yield
     for log in sorted(folder.glob("*.log")):
-        print(f"--- {log.name}", *log.read_text(errors="replace").splitlines()[-30:], sep="\n")
+        lines = log.read_text(errors="replace").splitlines()
+        lines = [line for line in lines if " leaked " not in line]  # Triton's, at every exit
+        print(f"--- {log.name}", *lines[-60:], sep="\n")
 
 
 @pytest.fixture(scope="module")
