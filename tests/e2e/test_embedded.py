@@ -6,8 +6,6 @@ import signal
 import sys
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from kvtier.bench.processes import CacheServer, Engine, wait_until
 from tests.support.serving import TINY_FLAGS, ask, check_restores, prompt, settle, tiny_model
@@ -25,16 +23,6 @@ def server(folder):
 
 def port_of(server):
     return server.url.rpartition(":")[2]
-
-
-def adapter(folder):
-    folder.mkdir()
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
-    tensors = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8) / 30}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
 
 
 def kvbm_engine(server, folder, *flags):
@@ -74,11 +62,11 @@ def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder, patient
         assert ask(engine, TOKENS).cached == 512
     wait_until_gone(server)
 
-    lora = ["--enable-lora", "--lora-modules", f"adapter={adapter(folder / 'adapter')}"]
-    with run_engine(server, folder, "--dtype", "bfloat16", *lora) as engine:
-        base, adapted = ask(engine, TOKENS), ask(engine, TOKENS, model="adapter")
-        assert (base.cached, adapted.cached) == (0, 0) and not adapted.agrees_with(base)
-        check_restores(server, engine, model="adapter")
+    with run_engine(server, folder, "--dtype", "bfloat16") as engine:
+        cold = ask(engine, TOKENS)
+        settle(server, engine)
+        warm = ask(engine, TOKENS)
+        assert (cold.cached, warm.cached) == (0, 512) and warm.agrees_with(cold)
     wait_until_gone(server)
 
     tiny_model(folder / "model", seed=1)

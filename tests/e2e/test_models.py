@@ -1,6 +1,10 @@
 """The models and topologies that vLLM's CPU build can run, tiny and with random weights."""
 
+import json
+
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from kvtier.bench.processes import Engine
 from tests.support.serving import (
@@ -38,6 +42,40 @@ def serve(server, folder, request, patient_engines):
     return start
 
 
+def adapter(folder):
+    folder.mkdir()
+    torch.manual_seed(0)
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    tensors = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8) / 30}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def decoded(server, engine, length):
+    """A prompt whose last token the engine generated, and how the engine went on from there.
+
+    It is the reference where the CPU's prefill and decode kernels disagree.
+    """
+    tokens = prompt(length)
+    reply = ask(engine, tokens, max_tokens=5)
+    first, *rest = reply.text.split()
+    settle(server, engine)
+    reply.text, reply.logprobs = " " + " ".join(rest), reply.logprobs[3:]
+    return [*tokens, int(first.removeprefix("w"))], reply
+
+
+def check_handoff_against_decoding(server, engine):
+    tokens, expected = decoded(server, engine, 519)
+    server.clear()
+    params = ask(engine, tokens, max_tokens=1, kv_transfer_params=PREFILL).params
+    settle(server, engine)
+    handed = ask(engine, tokens, kv_transfer_params=params)
+    assert sources(server, handed) == {"handoff": 519, "computed": 1}
+    assert handed.agrees_with(expected)
+
+
 def test_a_sliding_window_hybrid_in_two_pipeline_stages(serve, server):
     worker = "tests.e2e.staged_worker.StagedWorker"
     with serve(GEMMA, "--pipeline-parallel-size", "2", "--worker-cls", worker) as engine:
@@ -45,35 +83,48 @@ def test_a_sliding_window_hybrid_in_two_pipeline_stages(serve, server):
 
 
 def test_mla_on_two_ranks_is_stored_once(serve, server):
-    def decoded(length):
-        """The CPU's MLA prefill and decode kernels disagree, so a hit is compared with decoding."""
-        tokens = prompt(length)
-        reply = ask(engine, tokens, max_tokens=5)
-        first, *rest = reply.text.split()
-        settle(server, engine)
-        reply.text, reply.logprobs = " " + " ".join(rest), reply.logprobs[3:]
-        return [*tokens, int(first.removeprefix("w"))], reply
-
     flags = ["--tensor-parallel-size", "2", "--max-num-batched-tokens", "2048"]
+    flags += ["--attention-backend", "CPU_MLA"]  # also on CPUs with AMX
     with serve(DEEPSEEK, *flags) as engine:
-        tokens, expected = decoded(512)
+        tokens, expected = decoded(server, engine, 512)
         assert server.status()["tiers"]["disk"]["chunks"] == 2
         for tier in ("ram", "disk"):
             warm = ask(engine, tokens)
             assert sources(server, warm) == {tier: 512, "computed": 1}
             assert warm.agrees_with(expected)
             server.clear("ram")
-        tokens, expected = decoded(519)
-        server.clear()
-        params = ask(engine, tokens, max_tokens=1, kv_transfer_params=PREFILL).params
-        handed = ask(engine, tokens, kv_transfer_params=params)
-        assert sources(server, handed) == {"handoff": 519, "computed": 1}
-        assert handed.agrees_with(expected)
+        check_handoff_against_decoding(server, engine)
 
 
 def test_a_recurrent_hybrid(serve, server):
+    """In bfloat16 vLLM's own prefix hit rounds unlike its first pass, so that is the reference."""
     with serve(QWEN, "--dtype", "bfloat16", "--enable-prefix-caching") as engine:
-        check_restores(server, engine, tolerance=0.05)
+        tokens = prompt()
+        assert ask(engine, tokens).cached == 0
+        expected = ask(engine, tokens)
+        hit = expected.cached  # a block is as large as the state, whose dtype depends on the CPU
+        assert sources(server, expected) == {"device": hit, "computed": 520 - hit}
+        other = ask(engine, [*prompt(hit), *tokens[hit:]])
+        assert not other.agrees_with(expected), "this model would not notice wrong KV"
+        settle(server, engine)
+        for tier in ("ram", "disk"):
+            warm = ask(engine, tokens)
+            assert sources(server, warm) == {tier: hit, "computed": 520 - hit}
+            assert warm.agrees_with(expected)
+            settle(server, engine)
+            server.clear("ram")
+        check_handoff_against_decoding(server, engine)
+
+
+def test_an_adapter_has_its_own_kv(serve, server, folder):
+    flags = ["--enable-lora", "--lora-modules", f"adapter={adapter(folder / 'adapter')}"]
+    with serve({}, *flags) as engine:
+        tokens = prompt()
+        base = ask(engine, tokens)
+        settle(server, engine)
+        adapted = ask(engine, tokens, model="adapter")
+        assert adapted.cached == 0 and not adapted.agrees_with(base)
+        check_restores(server, engine, model="adapter")
 
 
 def test_tensor_parallel_ranks(serve, server):

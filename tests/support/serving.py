@@ -1,10 +1,11 @@
 """Asks real vLLM engines, and builds the tiny models that they serve."""
 
-import itertools
 import json
+import os
 import random
 import urllib.request
 import uuid
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -17,11 +18,14 @@ FLAGS = ("--max-model-len", "2048", "--max-num-batched-tokens", "256", "--max-nu
 TINY_FLAGS = (*FLAGS, "--kv-cache-memory-bytes", "50000000")
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_seeds = itertools.count()
+_prompts_made = Counter()
 
 
 def prompt(tokens=520):
-    return random.Random(next(_seeds)).choices(range(20, 250), k=tokens)
+    """New at each call, and the same whichever other tests have run."""
+    test = os.environ.get("PYTEST_CURRENT_TEST")
+    _prompts_made[test] += 1
+    return random.Random(f"{test} {_prompts_made[test]}").choices(range(20, 250), k=tokens)
 
 
 @dataclass
@@ -32,11 +36,9 @@ class Reply:
     cached: int
     params: dict | None
 
-    def agrees_with(self, other, tolerance=1e-3):
+    def agrees_with(self, other):
         """Corrupt KV often leaves the text as it was, but not these numbers."""
-        return self.text == other.text and self.logprobs == pytest.approx(
-            other.logprobs, abs=tolerance
-        )
+        return self.text == other.text and self.logprobs == pytest.approx(other.logprobs, abs=1e-3)
 
 
 def post(url, body, headers=None):
@@ -89,26 +91,26 @@ def settle(server, *engines):
     wait_until(idle, "the server to be idle", 30)
 
 
-def check_restores(server, engine, tolerance=1e-3, **extra):
+def check_restores(server, engine, **extra):
     """From RAM, from disk and through a hand-off, the output is that of a recompute."""
     tokens = prompt()
     cold = ask(engine, tokens, **extra)
     assert sources(server, cold) == {"computed": 520}
     other = ask(engine, [*prompt(500), *tokens[500:]], **extra)
-    assert not other.agrees_with(cold, tolerance), "this model would not notice wrong KV"
+    assert not other.agrees_with(cold), "this model would not notice wrong KV"
     for tier in ("ram", "disk"):
         settle(server, engine)
         if tier == "disk":
             server.clear("ram")
         warm = ask(engine, tokens, **extra)
         assert sources(server, warm) == {tier: 512, "computed": 8}
-        assert warm.agrees_with(cold, tolerance)
+        assert warm.agrees_with(cold)
     tokens = prompt()
     first = ask(engine, tokens, **extra | {"max_tokens": 1, "kv_transfer_params": PREFILL})
     settle(server, engine)
     second = ask(engine, tokens, kv_transfer_params=first.params, **extra)
     assert sources(server, second) == {"handoff": 519, "computed": 1}
-    assert second.agrees_with(recomputed(engine, tokens, **extra), tolerance)
+    assert second.agrees_with(recomputed(engine, tokens, **extra))
 
 
 def tiny_model(folder, kind="llama", seed=0, **settings):
