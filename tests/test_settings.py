@@ -50,6 +50,12 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding, newline):
     assert load_settings({"config": path}, {}) == expected
 
 
+def test_a_copy_path_is_taken_as_typed_and_an_unknown_one_is_refused():
+    assert load_settings({}, {"KVTIER_COPY_PATH": "Kernel "}).copy_path == "kernel"
+    with pytest.raises(UserError, match="batch, kernel, plain, or auto"):
+        load_settings({"copy_path": "triton"}, {})
+
+
 def test_flags_beat_variables_which_beat_the_file(tmp_path):
     (path := tmp_path / "kvtier.toml").write_text("chunk_size = 32\ntimeout = 1\nhttp_port = 1")
     variables = {"KVTIER_CONFIG": str(path), "KVTIER_TIMEOUT": "2", "KVTIER_HTTP_PORT": "2"}

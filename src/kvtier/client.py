@@ -4,6 +4,7 @@ import logging
 import select
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -54,13 +55,16 @@ def wait_for(wire: Wire[ToClient] | None, seconds: float, wakeup_fd: int | None 
 
 
 class Client:
-    """Reconnects by itself. Closing gives up all pins, so poll only while no copy is running."""
+    """Reconnects by itself. Closing gives up all pins, so `before_close` must end all copies."""
 
-    def __init__(self, path: str, hello: Message) -> None:
+    def __init__(
+        self, path: str, hello: Message, before_close: Callable[[], None] = lambda: None
+    ) -> None:
         self.path = path
         self.wire: Wire[ToClient] | None = None
         self.silent = False
         self._hello = hello
+        self._before_close = before_close
         self._retry_at = 0.0
         self._heard_at = 0.0
         self._asked_at: float | None = None
@@ -95,6 +99,7 @@ class Client:
         return messages
 
     def close(self) -> None:
+        self._before_close()
         if self.wire is not None:
             self.wire.close()
         self.wire, self.silent = None, False

@@ -98,6 +98,7 @@ class WorkerHello(Message):
     shard: Annotated[int, Meta(ge=0, lt=MAX_SHARDS)]
     parts: Annotated[tuple[Part, ...], Meta(max_length=MAX_GROUPS)]  # by group
     layout: Fields = {}
+    trouble: Name = ""  # why it cannot copy, if it cannot
 
 
 class Piece(Struct, array_like=True, gc=False):
@@ -137,6 +138,12 @@ class End(Message):
     """No copy of this job is running or will run. Its other grants are void."""
 
     job: Count
+
+
+class Withdraw(Message):
+    """It will copy no more on this connection. A copy that hangs may still use its slots."""
+
+    trouble: Name
 
 
 # From anyone.
@@ -203,7 +210,9 @@ class Refused(Message):
 
 
 Hello = SchedulerHello | WorkerHello
-ToServer = Hello | Lookup | Started | Close | Stalled | Load | Store | Copied | End | Ping | Command
+FromScheduler = Lookup | Started | Close | Stalled
+FromWorker = Load | Store | Copied | End | Withdraw
+ToServer = Hello | FromScheduler | FromWorker | Ping | Command
 ToClient = Welcome | Found | Grant | Fail | Removed | Pong | Reply | Refused
 
 

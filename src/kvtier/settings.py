@@ -74,7 +74,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     )
     instance_id: Annotated[Text | None, _help("Label added to every metric.")] = None
     timeout: Annotated[
-        Seconds, _help("Seconds that a stuck read or a late hand-off may hold a request up.")
+        Seconds,
+        _help("Seconds that a stuck read or copy, or a late hand-off, may hold a request up."),
     ] = 5
     autostart: Annotated[
         bool | None, _help("Whether the connector starts a server. Default: if no socket is set.")
@@ -85,6 +86,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     weights_id: Annotated[
         Text | None, _help("Identity of the model's weights. Default: read from their files.")
     ] = None
+    copy_path: Annotated[
+        Literal["auto", "batch", "kernel", "plain"],
+        _help("How KV is copied: batch, kernel, plain, or auto for the fastest exact one."),
+    ] = "auto"
 
 
 FIELD_TYPES = get_type_hints(Settings, include_extras=True)
@@ -194,8 +199,8 @@ def _convert(name: str, value: Any, origin: str) -> Any:
             value = parse_size(str(value))
         elif name == "disk" and isinstance(value, str):
             value = [value]
-        elif name == "eviction_policy" and isinstance(value, str):
-            value = value.lower()
+        elif name in ("eviction_policy", "copy_path") and isinstance(value, str):
+            value = value.strip().lower()
         value = msgspec.convert(value, FIELD_TYPES[name], strict=False)
         msgspec.json.encode(value)  # status and logs could not show it otherwise
     except UnicodeError:

@@ -8,8 +8,7 @@ import pytest
 
 from kvtier.bench.scratch import scratch_server
 from kvtier.bench.stand_in import StandIn, links_of
-from kvtier.device import cpu
-from kvtier.doctor import host, round_trip, tiers
+from kvtier.doctor import gpus, host, round_trip, tiers
 from kvtier.errors import UserError
 from kvtier.settings import Settings
 from kvtier.tiers.disk import Disk
@@ -57,7 +56,13 @@ def test_it_passes_beside_a_running_server_and_leaves_its_data_alone(tmp_path):
         code, output = doctor("--socket", server.socket, env={"KVTIER_DISK": str(tmp_path)})
         assert state() == before
     assert code == 0, output
-    for text in ("answers at", "O_DIRECT", "exact between RAM", "exact between disk"):
+    for text in (
+        "answers at",
+        "O_DIRECT",
+        "exact between RAM",
+        "exact between disk",
+        "the CPU, plain: exact",
+    ):
         assert text in output
 
 
@@ -73,23 +78,43 @@ def test_every_failure_is_reported_with_advice(tmp_path):
     assert "s3cr3t" not in output
 
 
-def test_the_round_trip_notices_a_copy_that_drops_a_byte(monkeypatch):
-    def short(sources, targets, sizes):
-        cpu._copy_in_turn(sources, targets, sizes - 1)
+def test_the_round_trip_notices_a_wrong_byte(monkeypatch):
+    def spoiled(self, read=round_trip.HostKv.read):
+        read(self)[3, 5, 7] ^= 1
+        return read(self)
 
-    monkeypatch.setattr(cpu, "_batch_copy", lambda: short)
-    monkeypatch.setattr(round_trip, "_kv", round_trip.HostKv)
+    monkeypatch.setattr(round_trip.HostKv, "read", spoiled)
+    monkeypatch.setattr(gpus, "count", lambda: 0)
     findings = list(round_trip.check(Settings()))
     assert levels(findings) == ["FAIL", "FAIL"]
     assert all("wrong bytes" in finding.text for finding in findings)
 
 
-@pytest.mark.gpu
-def test_the_round_trip_on_a_gpu():
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    findings = list(round_trip.check(Settings()))
-    assert levels(findings) == ["ok", "ok"] and "GPU" in findings[0].text
+def test_the_round_trip_takes_the_path_that_is_set(monkeypatch):
+    monkeypatch.setattr(gpus, "count", lambda: 0)
+    (finding,) = round_trip.check(Settings(copy_path="kernel"))
+    assert finding.level == "FAIL" and "the CPU has no kernel path" in finding.text
+
+
+@pytest.mark.parametrize(
+    ("file", "visible", "level"),
+    [
+        ("nvidia3", None, "FAIL"),
+        ("kfd", None, "FAIL"),
+        ("nvidia0", "0", "FAIL"),
+        ("nvidia0", "", "warn"),
+        ("null", None, "ok"),
+    ],
+)
+def test_the_cpu_never_passes_for_a_gpu(monkeypatch, tmp_path, file, visible, level):
+    (tmp_path / file).touch()
+    monkeypatch.setattr(gpus, "_DEVICES", tmp_path)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    findings = list(gpus.check(Settings()))
+    assert levels(findings) == [level] and "none" in findings[0].text
 
 
 def test_a_frozen_server_and_a_failing_tier_are_failures(monkeypatch, tmp_path):

@@ -56,6 +56,7 @@ def test_every_tier_gives_the_output_of_a_recompute(server, first):
     ours = first.metrics().by("vllm:kvtier_prompt_tokens_total", "source")
     assert (ours["ram"], ours["disk"], ours["handoff"]) == (512, 512, 519)
     wait_until(lambda: "kvtier_reuse=" in first.log.read_text(), "the periodic log line", 30)
+    assert first.log.read_text().count("copies are exact on the CPU") == 1
 
 
 @pytest.mark.fault(1)

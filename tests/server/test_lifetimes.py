@@ -19,9 +19,10 @@ from tests.support.servers import flush, kvtier, load, store, until
 STOPS_IN_A_STORE = """
 import os, signal, sys, time
 from kvtier.bench.stand_in import StandIn, links_of
-from kvtier.device.layout import Layout
+from kvtier.engine.layout import Layout
+engine = StandIn(sys.argv[1])
 Layout.plan = lambda *_: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(60))
-StandIn(sys.argv[1]).store(links_of("a", 8))
+engine.store(links_of("a", 8))
 """
 
 

@@ -1,7 +1,7 @@
 """vLLM's real engine core and scheduler, with our connector on both sides and real KV tensors.
 
 Only the executor and the model are doubles. Connectors are called by the V2 runner's own
-`ActiveKVConnector`, and the device is the late-copy double of CUDA.
+`ActiveKVConnector`, and the device is the late-copy double of a GPU.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvtier.protocol import SOURCES
 from kvtier.vllm import compat
-from tests.support.late_cuda import LateCuda
+from tests.support.late_gpu import LateGpu
 from tests.vllm import fake_model
 from tests.vllm.fake_model import LAYERS, NEWEST, VOCABULARY, Layer, next_token
 
@@ -76,9 +76,10 @@ class Answer:
 
 class Worker:
     def __init__(self, rig, config, rank):
-        self.rig, self.cuda, self.config = rig, LateCuda(), copy.copy(config)
+        self.rig, self.gpu, self.config = rig, LateGpu(), copy.copy(config)
         self.config.parallel_config = parallel = copy.copy(config.parallel_config)
         parallel.rank = rank
+        self.gpu.fault = rig.fault
         stage, self.rank = divmod(rank, parallel.tensor_parallel_size)
         kinds, stages = LAYERS[rig.kind], parallel.pipeline_parallel_size
         self.kinds = {
@@ -105,6 +106,8 @@ class Worker:
     def initialize_from_config(self, configs):
         config = configs[self.config.parallel_config.rank]
         views = allocate_kv_cache(config, torch.device("cpu"), KVCacheLayout[self.rig.layout])
+        for view in views.values():
+            self.gpu.adopt(view.untyped_storage().data_ptr(), view.untyped_storage().nbytes())
         self.groups = [
             [
                 Layer(name, self.kinds[name], views[name], spec.block_size, self.rank)
@@ -117,7 +120,7 @@ class Worker:
         )
         with (
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
-            mock.patch("kvtier.vllm.devices.device_for", return_value=self.cuda.device()),
+            mock.patch("kvtier.engine.copiers.devices.device_for", return_value=self.gpu.device()),
         ):
             self.runner = ActiveKVConnector(self.config, views)
 
@@ -132,14 +135,14 @@ class Worker:
             for layer in itertools.chain(*self.groups):
                 layer.view[step.new_block_ids_to_zero or []] = 0
 
-        self.cuda.compute(zero)
+        self.gpu.compute(zero)
         if not batch:
             return self.runner.no_forward(step)
         self.runner.pre_forward(step)
         self.runner.finish_forward()
         output = copy.copy(output)
         output.kv_connector_output = self.runner.post_forward(step.finished_req_ids)
-        self.cuda.compute(forward)  # as late as a draft model runs
+        self.gpu.compute(forward)  # as late as a draft model runs
         if NEWEST and (take_results := self.runner.transfer_results_taker()):
             take_results(output)
         return output
@@ -215,6 +218,7 @@ class FakeExecutor(Executor):
 
 class Rig:
     prefill_speed = 100
+    fault = staticmethod(lambda batch: None)  # planted in every worker's GPU
 
     def __init__(self, model, connector, kind="full", layout="LBNHC", blocks=256, **arguments):
         self.kind, self.layout, self.wrong, self.answers = kind, layout, [], {}
@@ -303,7 +307,7 @@ class Rig:
         """Run until idle. No step may have read wrong KV, and no block may still be held."""
         self.run_until(lambda: not (self.scheduler.has_requests() or self.core.batch_queue))
         for worker in self.workers:
-            worker.cuda.synchronize()
+            worker.gpu.synchronize()
         assert not self.wrong
         assert self.blocks.get_num_free_blocks() == self.blocks.num_gpu_blocks - 1
 

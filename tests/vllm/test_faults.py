@@ -9,7 +9,8 @@ import signal
 import pytest
 
 from kvtier.bench.processes import wait_until
-from kvtier.device.cuda import Cuda
+from kvtier.engine.copiers.base import NO_FENCE
+from kvtier.engine.copiers.gpu import Gpu
 from tests.vllm.rig import prompt
 
 KINDS = ["full", "hybrid"]
@@ -149,7 +150,7 @@ def test_an_engine_may_start_before_its_server_and_outlive_it(engine, server):
         os.kill(server.pid, signal.SIGKILL)
     rig.drain()
     assert (len(answer.tokens), answer.cached) == (3, 0)
-    wait_until(lambda: not rig.workers[0].cuda.registered, "the dead pool to be let go")
+    wait_until(lambda: not rig.workers[0].gpu.registered, "the dead pool to be let go")
     server.kill()
     server.start().wait().wait_for_engines()
     assert rig.ask(tokens).sources == {"disk": 512, "computed": 88}
@@ -230,7 +231,7 @@ def test_a_prefix_larger_than_the_pool_streams_through_it(engine, own_server):
 
 
 def test_the_double_finds_a_missing_fence(engine, monkeypatch):
-    monkeypatch.setattr(Cuda, "fence", lambda self: self._cuda.Event())
+    monkeypatch.setattr(Gpu, "fence", lambda self: NO_FENCE)
     rig, tokens = engine(), prompt(600)
     rig.ask(tokens)
     with pytest.raises(AssertionError):

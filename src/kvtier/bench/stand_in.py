@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from kvtier import keys, protocol
 from kvtier.client import Client, wait_for
-from kvtier.device.base import Device
-from kvtier.device.cpu import Cpu
-from kvtier.device.layout import Layout, Pages
-from kvtier.device.shard import Shard
+from kvtier.engine.copiers.base import Device
+from kvtier.engine.copiers.cpu import Cpu
+from kvtier.engine.layout import Layout, Pages
+from kvtier.engine.shard import open_shard
 from kvtier.errors import UserError
 from kvtier.geometry import Geometry, Group
 
@@ -52,6 +52,8 @@ class StandIn:
         name: str = "stand-in",
         device: Device | None = None,
         pages: Sequence[Pages] = (),
+        copy_path: str = "auto",
+        deadline: float = _PATIENCE_SECONDS,
     ) -> None:
         if not pages:
             self.kv = aligned_bytes(layers, blocks, page_bytes)
@@ -64,7 +66,9 @@ class StandIn:
         self._numbers = itertools.count()
         self.ticket = 0  # the latest
         self.client = Client(socket, hello)
-        self.shard = Shard(socket, worker, layout, device or Cpu())
+        self.shard = open_shard(
+            socket, worker, layout, lambda: device or Cpu(), copy_path, deadline
+        )
         try:
             welcome = self._receive(protocol.Welcome)
         except UserError:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Iterable
 
+from msgspec.structs import replace
+
 from kvtier import protocol
 from kvtier.cache.engine import Engine
 from kvtier.cache.io import Blob, Op, Outside, Probe
@@ -156,6 +158,11 @@ class Cache:
                 self._stirred |= worker.jobs[message.job].is_store
             case protocol.End():
                 self.transfers.end(worker, message.job, now)
+            case protocol.Withdraw():
+                self.transfers.stop_granting_to(worker)
+                worker.engine.workers[worker.peer] = replace(worker.hello, trouble=message.trouble)
+                worker.engine.reshape(self.config.chunk_size)
+                self._stirred = True
             case _:
                 raise ProtocolError(f"{type(message).__name__} is not a worker's message")
 

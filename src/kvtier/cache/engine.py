@@ -56,6 +56,12 @@ class Engine:
         self.shape: Shape | None = None  # set while the scheduler and all shards are connected
         self.namespace: dict[str, str] = {}
 
+    @property
+    def trouble(self) -> str:
+        """Why it serves without the cache, if a worker has said so."""
+        troubled = (worker for worker in self.workers.values() if worker.trouble)
+        return next((f"shard {worker.shard}: {worker.trouble}" for worker in troubled), "")
+
     def reshape(self, chunk_size: int) -> None:
         self.shape = None
         if self.hello is None:
@@ -63,7 +69,7 @@ class Engine:
         self.namespace = self.hello.namespace
         shards = {worker.shard: worker for worker in self.workers.values()}
         agree = all(len(worker.parts) == len(self.hello.groups) for worker in shards.values())
-        if agree and shards.keys() == set(range(self.hello.shards)):
+        if agree and not self.trouble and shards.keys() == set(range(self.hello.shards)):
             workers = [shards[shard] for shard in sorted(shards)]
             shape = Shape(Geometry.fit(self.hello.groups, chunk_size), workers)
             self.shape = shape if shape.strands else None

@@ -130,7 +130,7 @@ class Tickets:
     def _try_to_answer(self, ticket: Ticket, now: float) -> None:
         engine, lookup = ticket.engine, ticket.lookup
         if engine.shape is None:
-            if now > engine.joined + _WORKERS_SECONDS or not lookup.links:
+            if now > engine.joined + _WORKERS_SECONDS or engine.trouble or not lookup.links:
                 del self._unanswered[ticket]
                 self._send(ticket, Found(lookup.ticket, lookup.attempt))
             return

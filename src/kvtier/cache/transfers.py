@@ -106,6 +106,10 @@ class Transfers:
             if job.ticket and not job.is_store:
                 job.ticket.note("loaded", now)
 
+    def stop_granting_to(self, worker: Worker) -> None:
+        for job in worker.jobs.values():
+            self._stop_granting(job)
+
     def void_stores(self, workers: list[Worker]) -> None:
         for worker in workers:
             for job in worker.jobs.values():

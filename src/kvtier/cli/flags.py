@@ -11,7 +11,7 @@ import typer
 from kvtier.migration import LMCACHE_FLAGS
 from kvtier.settings import FIELD_TYPES, SIZE_FIELDS, Settings, load_settings
 
-CONNECTOR_ONLY = ("autostart", "start_timeout", "weights_id")
+CONNECTOR_ONLY = ("autostart", "start_timeout", "weights_id", "copy_path")
 
 
 def with_settings(

@@ -56,11 +56,18 @@ def _engines(status: Status) -> Table:
     engines = {engine["name"]: engine for engine in status["engines"]}
     for name, account in status["accounts"].items():
         engine = engines.get(name, {})
-        state = "gone" if not engine else "ready" if engine["ready"] else "no workers"
-        described = (name, engine.get("model", ""), engine.get("role", ""), state)
+        described = (name, engine.get("model", ""), engine.get("role", ""), _state(engine))
         stalled = f"{account['stall_seconds']:.1f} s"
         table.add_row(*map(_text, described), f"{account['requests']:,}", stalled)
     return table
+
+
+def _state(engine: Status) -> str:
+    if not engine:
+        return "gone"
+    if engine.get("trouble"):
+        return "not cached"
+    return "ready" if engine["ready"] else "no workers"
 
 
 def _sources(status: Status) -> Table:
@@ -86,6 +93,8 @@ def _warnings(status: Status) -> Iterator[str]:
             if not queue["up"]:
                 yield f"{queue['name']} is failing: {queue['last_error'] or 'it does not answer'}"
     for engine in status["engines"]:
+        if engine.get("trouble"):
+            yield f"{engine['name']} serves without the cache. In {engine['trouble']}."
         if not engine["fits"]:
             size = format_size(engine["chunk_bytes"])
             yield f"{engine['name']}: a chunk of {size} does not fit the pool. Raise --ram."

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 
-from kvtier.doctor import host, round_trip, tiers
+from kvtier.doctor import copies, gpus, host, round_trip, tiers
 from kvtier.doctor.finding import Finding, fail
 from kvtier.errors import UserError
 from kvtier.settings import Settings
@@ -19,6 +19,8 @@ def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
         ("vLLM", host.vllm),
         *[("disk", functools.partial(tiers.disk, directory)) for directory in settings.disk],
         ("remote", tiers.remote),
+        ("GPU", gpus.check),
+        ("copies", copies.check),
         ("round trip", round_trip.check),
     ]
     for subject, check in checks:

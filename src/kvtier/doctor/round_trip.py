@@ -3,20 +3,22 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvtier import protocol
+from kvtier.bench.processes import CacheServer
 from kvtier.bench.scratch import scratch_server
 from kvtier.bench.stand_in import StandIn, aligned_bytes, links_of
-from kvtier.device.base import Device
-from kvtier.device.cpu import Cpu
-from kvtier.device.layout import Pages
+from kvtier.doctor import gpus
 from kvtier.doctor.finding import Finding, fail, ok
 from kvtier.doctor.tiers import scratch_folder
+from kvtier.engine.copiers.base import Device, describe
+from kvtier.engine.copiers.cpu import Cpu
+from kvtier.engine.layout import Pages
+from kvtier.engine.shard import UncachedShard
 from kvtier.settings import Settings
 
 _BLOCKS, _PAGE_BYTES = 128, 8192
@@ -49,21 +51,22 @@ class HostKv:
         return self._kv
 
 
-class CudaKv:
+class GpuKv:
     """A write is queued behind other work, so a copy that ignored its fence would be caught."""
 
-    name = "the GPU, under concurrent compute"
+    def __init__(self, index: int) -> None:
+        import torch
 
-    def __init__(self, torch: Any) -> None:
-        from kvtier.vllm.devices import device_for
-
-        self._torch, self._beside = torch, torch.cuda.Stream()
-        self._kv = torch.zeros(_SHAPE, dtype=torch.uint8, device="cuda")
+        self._torch: Any = torch
+        self._place = torch.device("cuda", index)
+        self._beside = self._torch.cuda.Stream(self._place)
+        self._kv = torch.zeros(_SHAPE, dtype=torch.uint8, device=self._place)
         self.pages = [Pages(layer.data_ptr(), _PAGE_BYTES, _PAGE_BYTES) for layer in self._kv]
-        self.device = device_for(self._kv.device, self.pages)
+        self.device = gpus.open_gpu(index)
+        self.name = f"{self.device.name}, under concurrent compute"
 
     def write(self, values: NDArray[np.uint8]) -> None:
-        staged = self._torch.from_numpy(values).cuda()
+        staged = self._torch.from_numpy(values).to(self._place)
         self._compute(50)
         self._kv.copy_(staged)
         with self._torch.cuda.stream(self._beside):
@@ -73,20 +76,39 @@ class CudaKv:
         return np.asarray(self._kv.cpu().numpy())
 
     def _compute(self, rounds: int) -> None:
-        matrix = self._torch.ones(4096, 4096, device="cuda")
+        matrix = self._torch.ones(4096, 4096, device=self._place)
         for _ in range(rounds):
             self._torch.mm(matrix, matrix)
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    kv, random = _kv(), np.random.default_rng()
     with (
         scratch_folder(next(iter(settings.disk), tempfile.gettempdir())) as folder,
         scratch_server(_POOL_BYTES, "--disk", folder) as server,
-        StandIn(
-            server.socket, blocks=_BLOCKS, block_tokens=16, device=kv.device, pages=kv.pages
-        ) as engine,
     ):
+        count = gpus.count()
+        if not count:
+            yield from _round_trip(HostKv(), server, settings)
+        for index in range(count):
+            try:
+                yield from _round_trip(GpuKv(index), server, settings)
+            except RuntimeError as error:
+                yield fail(f"GPU {index} cannot be tested: {describe(error)}", "See above.")
+
+
+def _round_trip(kv: Kv, server: CacheServer, settings: Settings) -> Iterator[Finding]:
+    random = np.random.default_rng()
+    with StandIn(
+        server.socket,
+        blocks=_BLOCKS,
+        block_tokens=16,
+        device=kv.device,
+        pages=kv.pages,
+        copy_path=settings.copy_path,
+    ) as engine:
+        if isinstance(engine.shard, UncachedShard):
+            yield fail(engine.shard.summary, "An engine there would serve without the cache.")
+            return
         links = links_of(os.urandom(8).hex(), _BLOCKS // engine.chunk_blocks)
         kv.write(values := random.integers(1, 256, _SHAPE, np.uint8))
         engine.store(links)
@@ -105,12 +127,3 @@ def check(settings: Settings) -> Iterator[Finding]:
                 )
             engine.end_request()
             server.clear("ram")
-
-
-def _kv() -> Kv:
-    if find_spec("torch") and find_spec("vllm"):
-        import torch
-
-        if torch.cuda.is_available():
-            return CudaKv(torch)
-    return HostKv()

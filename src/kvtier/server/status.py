@@ -116,6 +116,7 @@ def _engine(node: Node, engine: Engine) -> dict[str, Any]:
         "model": hello.model,
         "role": hello.role,
         "ready": shape is not None,
+        "trouble": engine.trouble,
         "shards": hello.shards,
         "chunk_tokens": shape.geometry.chunk_tokens if shape else None,
         "chunk_bytes": chunk_bytes,

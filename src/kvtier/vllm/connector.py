@@ -42,7 +42,9 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         self._embedded = EmbeddedServer(self._settings) if self._settings.autostart else None
         if role == KVConnectorRole.SCHEDULER and not self._embedded:
             shown = describe(self._settings)
-            ours = {name: shown[name] for name in ("socket", "weights_id") if name in shown}
+            ours = {
+                name: shown[name] for name in ("socket", "weights_id", "copy_path") if name in shown
+            }
             log.info("kvtier: the connector's settings are %s", json.dumps(ours))
 
     def shutdown(self) -> None:
@@ -105,7 +107,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.loads.under_way.difference_update(connector_output.finished_recving or ())
         if connector_output.kv_connector_worker_meta is not None:
-            self._scheduler.stores.receive(connector_output.kv_connector_worker_meta)
+            self._scheduler.receive(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.finish(request)
@@ -142,11 +144,10 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         support.check_placement(self._vllm_config)
-        assert self._settings.socket is not None
         if hasattr(self, "_worker"):
             self._worker.close()
         self._worker = WorkerSide(
-            self._settings.socket, self._vllm_config, self._kv_cache_config, kv_caches
+            self._settings, self._vllm_config, self._kv_cache_config, kv_caches
         )
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:

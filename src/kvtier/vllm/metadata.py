@@ -23,9 +23,16 @@ class Orders(KVConnectorMetadata):
 class Receipts(KVConnectorWorkerMetadata):
     ended: Counter[int] = field(default_factory=Counter)  # store -> how many workers
     failed: set[int] = field(default_factory=set)
+    stuck: list[int] = field(default_factory=list)  # the blocks of loads that have hung
+    unstuck: list[int] = field(default_factory=list)  # and of those that have since ended
 
     def aggregate(self, other: "Receipts") -> "Receipts":
-        return Receipts(self.ended + other.ended, self.failed | other.failed)
+        return Receipts(
+            self.ended + other.ended,
+            self.failed | other.failed,
+            self.stuck + other.stuck,
+            self.unstuck + other.unstuck,
+        )
 
 
 def engine_id(vllm_config: Any) -> str:

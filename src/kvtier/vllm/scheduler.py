@@ -15,7 +15,7 @@ from kvtier.vllm.adapters import Adapters
 from kvtier.vllm.events import Events
 from kvtier.vllm.loads import Loads
 from kvtier.vllm.lookups import Lookups
-from kvtier.vllm.metadata import Orders, engine_id
+from kvtier.vllm.metadata import Orders, Receipts, engine_id
 from kvtier.vllm.pace import Pace
 from kvtier.vllm.stores import Stores
 from kvtier.vllm.track import Track
@@ -50,6 +50,7 @@ class SchedulerSide:
         self._lookahead = vllm_config.num_prefill_lookahead_tokens
         self._config = vllm_config
         self._alone = alone
+        self._blocks = manager.block_pool
         self._recurrent = any(group.recurrent for group in groups)
         self._keep_partial_loads = len(groups) == 1 and groups[0].window is None
         self._adapters = Adapters(settings.timeout)
@@ -124,6 +125,12 @@ class SchedulerSide:
             self.pace.stalled = 0
         self._deferred, self._batch_size = False, len(output.num_scheduled_tokens)
         return Orders(self.loads.take_orders(), self.stores.take_orders(), self._keep_partial_loads)
+
+    def receive(self, receipts: Receipts) -> None:
+        """A hung load may yet write its blocks, so nobody else gets them until it has ended."""
+        self.stores.receive(receipts)
+        self._blocks.touch([self._blocks.blocks[n] for n in receipts.stuck])
+        self._blocks.free_blocks([self._blocks.blocks[n] for n in receipts.unstuck])
 
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Returns the parameters for the decoder, if there is one."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvtier import keys
-from kvtier.device.layout import Layout, Pages
+from kvtier.engine.layout import Layout, Pages
 from kvtier.errors import UserError
 from kvtier.protocol import Part, WorkerHello
 from kvtier.vllm import compat

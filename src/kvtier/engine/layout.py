@@ -55,7 +55,7 @@ class Layout:
     def __init__(self, groups: Sequence[Sequence[Pages]], blocks: int) -> None:
         self.groups = [_joined(layers) for layers in groups]
         self.block_bytes = [sum(pages.size for pages in group) for group in self.groups]
-        self._blocks = blocks
+        self.blocks = blocks
         self._columns = [np.array(group, np.int64).reshape(-1, 3).T for group in self.groups]
 
     def plan(self, pieces: Sequence[Piece], offsets: Sequence[int], pool_address: int) -> Copies:
@@ -74,8 +74,8 @@ class Layout:
         block_bytes = self.block_bytes[group]
         counts = np.array([len(blocks) for blocks, _ in slots])
         blocks = np.fromiter(chain.from_iterable(blocks for blocks, _ in slots), np.int64)
-        if blocks.min() < SKIP or blocks.max() >= self._blocks:
-            raise IndexError(f"a block is not among the device's {self._blocks}")
+        if blocks.min() < SKIP or blocks.max() >= self.blocks:
+            raise IndexError(f"a block is not among the device's {self.blocks}")
         starts = np.array([slot for _, slot in slots]) - (counts.cumsum() - counts) * block_bytes
         places = starts.repeat(counts) + np.arange(len(blocks)) * block_bytes
         wanted = blocks != SKIP

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from kvtier.bench.stand_in import aligned_bytes
 
-streaming = pytest.importorskip("kvtier.device.streaming")
+streaming = pytest.importorskip("kvtier.engine.copiers.streaming")
 
 SHIFTS = st.sampled_from([0, 0, 0, 0, 0, 64, 1, 40])
 SIZES = st.sampled_from([0, 100, 512, 1024, 1024, 1024, 1100, 1536, 2000])

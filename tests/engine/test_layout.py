@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheTensor, create_kv_cache_views
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from kvtier.device import cpu
-from kvtier.device.cpu import Cpu
-from kvtier.device.layout import Layout, Pages
+from kvtier.engine.copiers.base import NO_FENCE
+from kvtier.engine.copiers.copier import Copier
+from kvtier.engine.copiers.cpu import Cpu
+from kvtier.engine.layout import Layout, Pages
 from kvtier.errors import UserError
 from kvtier.protocol import SKIP, Piece
 
@@ -73,7 +74,11 @@ def test_blocks_arrive_whole_and_nothing_else_changes(shape, sources, targets, s
     for views, blocks, to_device in ((old, sources, False), (new, targets, True)):
         pieces = [Piece(0, bytes(16), blocks[:3]), Piece(0, bytes(16), blocks[3:])]
         copies = layout_of(views).plan(pieces, [slot + 7, 0], pool.ctypes.data)
-        Cpu().copier(to_device)(copies, None, False)
+        path = Cpu().open("batch")
+        copier = Copier(dict.fromkeys(copies.sizes.tolist(), (path,)), to_device, 1)
+        for batch in copier.submit(copies, NO_FENCE, lambda pool: pool > 0):
+            batch.result()
+        copier.stop()
     assert torch.equal(raw, expected_raw)
 
 
@@ -95,11 +100,11 @@ def test_a_block_beyond_the_device_is_never_copied():
 
 
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)
-@given(st.integers(0, 70), st.integers(0, 70), st.integers(0, 300), st.booleans())
-def test_a_copy_of_any_alignment_is_exact(source, target, size, streaming):
+@given(st.integers(0, 70), st.integers(0, 70), st.integers(0, 300), st.sampled_from(Cpu().paths))
+def test_a_copy_of_any_alignment_is_exact(source, target, size, path):
     old, new = np.arange(400).astype(np.uint8) | 1, np.zeros(400, np.uint8)
     expected = new.copy()
     expected[target : target + size] = old[source : source + size]
-    arguments = [old.ctypes.data + source], [new.ctypes.data + target], [size]
-    (cpu._batch_copy() if streaming else cpu._copy_in_turn)(*map(np.array, arguments))
+    addresses = np.array([[old.ctypes.data + source], [new.ctypes.data + target]])
+    Cpu().open(path).load(*addresses, size)
     assert np.array_equal(new, expected)

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-from kvtier.device.layout import Addresses
+from kvtier.engine.layout import Addresses
 
 _LINE_BYTES = 64
 # Each scattered page begins with a stall on memory. Copying a few in turns overlaps the stalls.

@@ -1,0 +1,106 @@
+"""At an engine's start: finds the paths that are exact on its KV, and the fastest of them."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from kvtier.engine.copiers.base import MAX_BATCH_PAGES, CopyError, Device, Path, describe
+from kvtier.engine.copiers.copier import Routes
+from kvtier.engine.copiers.trials import Speeds, Trials
+from kvtier.engine.layout import Layout
+from kvtier.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+_TRIAL_BYTES = 32 << 20  # a full batch of 8 KiB pages, and within what an engine leaves free
+_ALL_SIZES_BYTES = 64 << 20  # so that many page sizes take no longer than two
+_MEBIBYTE = 1 << 20
+
+
+class Choice(NamedTuple):
+    loads: Routes
+    stores: Routes
+    summary: str
+
+
+class _Result(NamedTuple):
+    path: Path
+    speeds: dict[int, Speeds]  # by page size
+
+
+def self_test(device: Device, layout: Layout, wanted: str, deadline: float) -> Choice:
+    """`wanted` is a path's name or "auto". With no exact path it raises `CopyError`."""
+    if wanted not in ("auto", *device.paths):
+        offered = " or ".join(("auto", *device.paths))
+        raise CopyError(f"{device.name} has no {wanted} path: set copy_path to {offered}")
+    sizes = sorted({pages.size for group in layout.groups for pages in group})
+    if not sizes:
+        return Choice({}, {}, "this shard holds no KV")
+    faults: dict[str, str] = {}
+    # All are opened first: after a hang, loading a kernel would wait for the hung copy.
+    paths = []
+    for name in _candidates(device, wanted):
+        with _noting_fault(faults, name):
+            paths.append(device.open(name))
+    device.fence().wait()  # the engine may still be zeroing its KV
+    results = []
+    with Trials(device, _trial_bytes(layout, len(sizes)), deadline) as trials:
+        for path in paths:
+            with _noting_fault(faults, path.name):
+                results.append(_examine(trials, path, layout, sizes))
+    if not results or wanted in faults:
+        found = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+        raise CopyError(f"no copy path is exact on {device.name} ({found}). Run kvtier doctor")
+    return _choose(device, results, sizes, wanted)
+
+
+def _candidates(device: Device, wanted: str) -> tuple[str, ...]:
+    if wanted == "auto":
+        return device.paths
+    # The kernel cannot reach a part of the pool that is not page-locked.
+    return (wanted, "plain") if wanted == "kernel" else (wanted,)
+
+
+@contextmanager
+def _noting_fault(faults: dict[str, str], path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a compiler or a binding may raise anything
+        faults[path] = describe(error)
+        log.warning("kvtier: the %s copy path is passed over: %s", path, faults[path])
+
+
+def _trial_bytes(layout: Layout, page_sizes: int) -> int:
+    whole_kv = layout.blocks * max(layout.block_bytes)
+    most = min(_TRIAL_BYTES, _ALL_SIZES_BYTES // page_sizes, whole_kv)
+    return max(1, most // _MEBIBYTE) * _MEBIBYTE
+
+
+def _examine(trials: Trials, path: Path, layout: Layout, sizes: list[int]) -> _Result:
+    """Scratch memory comes first, so that a path that is broken never touches the KV."""
+    pages = min(MAX_BATCH_PAGES, layout.blocks * max(map(len, layout.groups)))
+    speeds = {size: trials.on_scratch(path, [min(size, trials.size)], pages) for size in sizes}
+    for layers in dict.fromkeys(map(tuple, layout.groups)):
+        if layers:
+            trials.on_kv(path, layers, layout.blocks)
+    return _Result(path, speeds)
+
+
+def _choose(device: Device, results: list[_Result], sizes: list[int], wanted: str) -> Choice:
+    routes: dict[str, dict[int, list[Path]]] = {"load": {}, "store": {}}
+    parts = []
+    for size in sizes:
+        ways = []
+        for direction, chosen in routes.items():
+            speeds = {r.path: getattr(r.speeds[size], direction) for r in results}
+            chosen[size] = _ranked(speeds, wanted)
+            best = chosen[size][0]
+            ways.append(f"{direction} by {best.name} at {format_size(speeds[best])}/s")
+        parts.append(f"{size:,}-byte pages {' and '.join(ways)}")
+    summary = f"copies are exact on {device.name}: {'; '.join(parts)}"
+    return Choice(routes["load"], routes["store"], summary)
+
+
+def _ranked(speeds: dict[Path, float], wanted: str) -> list[Path]:
+    return sorted(speeds, key=lambda path: (path.name != wanted, path.last_resort, -speeds[path]))

@@ -1,0 +1,232 @@
+"""A thread that asks the server for slots, and has them copied in one direction."""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvtier import protocol
+from kvtier.client import RETRY_SECONDS, Client, Lost, wait_for
+from kvtier.engine.copiers.base import Fence
+from kvtier.engine.copiers.copier import BATCH_BYTES, Copier
+from kvtier.engine.layout import Layout
+from kvtier.engine.pool import MappedPool, Pools
+from kvtier.wire import Wire
+
+log = logging.getLogger(__name__)
+
+_PAUSE_AFTER_ERROR_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class Job:
+    transfer: protocol.Transfer
+    fence: Fence
+    granted: int = 0  # the leading pieces that have slots
+    copied: int = 0  # the leading pieces that are done
+    doomed: bool = False  # no more grants will come
+    stuck: list[int] = field(default_factory=list)  # blocks that a hung copy may still touch
+
+    @property
+    def missing(self) -> list[protocol.Piece]:
+        return self.transfer.pieces[self.copied :]
+
+
+class _Flight(NamedTuple):
+    """Pieces that are being copied. Their slots go back to the server together."""
+
+    job: Job
+    pieces: list[protocol.Piece]
+    batches: list[Future[None]]
+
+    @property
+    def done(self) -> bool:
+        return all(batch.done() for batch in self.batches)
+
+
+class Lane:
+    """Every job ends up in `finished`. By then only copies of its `stuck` blocks can be running,
+    and none once `hung` is false again.
+    """
+
+    def __init__(
+        self,
+        socket: str,
+        hello: protocol.WorkerHello,
+        layout: Layout,
+        pools: Pools,
+        copier: Copier,
+        deadline: float,
+    ) -> None:
+        self.finished: deque[Job] = deque()
+        self.settled = threading.Event()  # it has the pool, or knows that it cannot have it yet
+        self.hung = False
+        self._client = Client(socket, hello, before_close=self._drain)
+        self._layout = layout
+        self._pools = pools
+        self._copier = copier
+        self._deadline = deadline
+        self._pool: MappedPool | None = None
+        self._submitted: deque[Job] = deque()
+        self._open: dict[int, Job] = {}
+        self._flights: deque[_Flight] = deque()
+        self._stopping = False
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._thread = threading.Thread(target=self._run, name="kvtier-lane", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        self._submitted.append(job)
+        self._wake()
+
+    def stop(self) -> None:
+        """A hung lane is left behind, with the slots and the pool that its copy may yet use."""
+        if self._stopping:
+            return
+        self._stopping = True
+        self._wake()
+        while self._thread.is_alive() and not self.hung:
+            self._thread.join(RETRY_SECONDS)
+        if not self._thread.is_alive():
+            os.close(self._wakeup)
+
+    def _wake(self, *_: object) -> None:
+        os.eventfd_write(self._wakeup, 1)
+
+    def _sleep(self, wire: Wire[protocol.ToClient] | None) -> None:
+        wait_for(wire, RETRY_SECONDS, self._wakeup)
+        self._wake()  # so that reading never finds it empty
+        os.eventfd_read(self._wakeup)
+
+    def _run(self) -> None:
+        while not self._stopping:
+            try:
+                self._turn()
+            except Exception:
+                log.exception("kvtier: a transfer failed, and its tokens are recomputed")
+                self._hang_up()
+                self.settled.set()
+                time.sleep(_PAUSE_AFTER_ERROR_SECONDS)
+            self._sleep(self._client.wire)
+        self._hang_up()
+        self._copier.stop()
+        self._fail_submitted()
+
+    def _turn(self) -> None:
+        client = self._client
+        for message in client.poll(expecting=bool(self._open)):
+            self._receive(message)
+        if self._pool or not client.usable:
+            self.settled.set()
+        while self._flights and self._flights[0].done:
+            self._land(self._flights[0])
+        while self._submitted:
+            job = self._submitted.popleft()
+            if client.usable and job.transfer.pieces:
+                self._open[job.transfer.job] = job
+                client.send(job.transfer)
+            else:
+                self.finished.append(job)
+        if self._copier.busy_seconds > self._deadline:
+            self._hang_up()
+        elif client.silent and not self._flights:
+            self._end_all()
+
+    def _receive(self, message: protocol.ToClient | Lost) -> None:
+        match message:
+            case protocol.Welcome() if (wire := self._client.wire) and wire.received_fd is not None:
+                self._pool = self._pools.acquire(wire.received_fd, message)
+                wire.drop_fd()
+            case protocol.Grant() if job := self._open.get(message.job):
+                offsets = message.offsets
+                while offsets:
+                    count = self._batch_worth(job, len(offsets))
+                    self._launch(job, offsets[:count])
+                    del offsets[:count]
+            case protocol.Fail() if job := self._open.get(message.job):
+                job.doomed = True
+                if job.copied == job.granted:
+                    self._end(job)
+            case Lost():
+                self._hang_up()
+
+    def _batch_worth(self, job: Job, most: int) -> int:
+        """How many of the job's next pieces go together: at least one."""
+        size = 0
+        for count in range(most):
+            piece = job.transfer.pieces[job.granted + count]
+            size += len(piece.blocks) * self._layout.block_bytes[piece.group]
+            if count and size > BATCH_BYTES:
+                return count
+        return most
+
+    def _launch(self, job: Job, offsets: list[int]) -> None:
+        pool = self._pool
+        assert pool is not None
+        pieces = job.transfer.pieces[job.granted : job.granted + len(offsets)]
+        copies = self._layout.plan(pieces, offsets, pool.address)
+        batches = self._copier.submit(copies, job.fence, pool.is_locked)
+        self._flights.append(_Flight(job, pieces, batches))
+        job.granted += len(pieces)
+        for batch in batches:
+            batch.add_done_callback(self._wake)
+
+    def _land(self, flight: _Flight) -> None:
+        for batch in flight.batches:
+            batch.result()
+        job = self._flights.popleft().job
+        job.copied += len(flight.pieces)
+        self._client.send(protocol.Copied(job.transfer.job, len(flight.pieces)))
+        if not job.missing or (job.doomed and job.copied == job.granted):
+            self._end(job)
+
+    def _end(self, job: Job) -> None:
+        del self._open[job.transfer.job]
+        self._client.send(protocol.End(job.transfer.job))
+        self.finished.append(job)
+
+    def _end_all(self) -> None:
+        for job in list(self._open.values()):
+            self._end(job)
+
+    def _fail_submitted(self) -> None:
+        while self._submitted:
+            self.finished.append(self._submitted.popleft())
+
+    def _hang_up(self) -> None:
+        self._client.close()
+        self._end_all()
+        if self._pool is not None:
+            self._pools.release(self._pool)
+            self._pool = None
+
+    def _drain(self) -> None:
+        """Return once no copy is running, as closing the connection gives all its slots away."""
+        batches = [batch for flight in self._flights for batch in flight.batches]
+        running = [batch for batch in batches if not batch.cancel()]
+        while wait(running, RETRY_SECONDS).not_done:
+            if self._copier.busy_seconds > self._deadline:
+                self._sit_out_hang()
+        self._flights.clear()
+
+    def _sit_out_hang(self) -> None:
+        """Fail every job at once, but keep the slots until the copy ends, if it ever does."""
+        trouble = f"a copy has hung for {self._deadline:g} s. Try another copy_path"
+        log.error("kvtier: serving without the cache, because %s", trouble)
+        self._client.send(protocol.Withdraw(trouble))
+        self.hung = True
+        for flight in self._flights:
+            if not flight.done:
+                blocks = (block for piece in flight.pieces for block in piece.blocks)
+                flight.job.stuck += [block for block in blocks if block != protocol.SKIP]
+        self.finished.extend(self._open.values())
+        self._open.clear()
+        while not all(flight.done for flight in self._flights):
+            self._fail_submitted()
+            self._sleep(None)
+        self.hung = False
+        log.warning("kvtier: the hung copy has ended, and the cache is used again")

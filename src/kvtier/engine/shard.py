@@ -1,0 +1,120 @@
+"""One worker's share of the KV, with a lane to the pool and a lane from it."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from kvtier.client import RETRY_SECONDS, Client
+from kvtier.engine.copiers.base import NO_FENCE, CopyError, Device, describe
+from kvtier.engine.copiers.copier import Copier
+from kvtier.engine.copiers.selftest import Choice, self_test
+from kvtier.engine.lane import Job, Lane
+from kvtier.engine.layout import Layout
+from kvtier.engine.pool import Pools
+from kvtier.protocol import Load, Transfer, WorkerHello
+
+log = logging.getLogger(__name__)
+
+
+def open_shard(
+    socket: str,
+    hello: WorkerHello,
+    layout: Layout,
+    open_device: Callable[[], Device],
+    copy_path: str,
+    deadline: float,
+) -> "Shard | UncachedShard":
+    """Nothing is copied for an engine until the self-test has passed."""
+    try:
+        device = open_device()
+        choice = self_test(device, layout, copy_path, deadline)
+    except CopyError as error:
+        log.error("kvtier: serving without the cache, because %s", error)
+        return UncachedShard(socket, replace(hello, trouble=describe(error)))
+    log.info("kvtier: %s", choice.summary)
+    return Shard(socket, hello, layout, device, choice, deadline)
+
+
+class Shard:
+    """Call it from the thread that queues the model's work. Only its start and stop wait."""
+
+    def __init__(
+        self,
+        socket: str,
+        hello: WorkerHello,
+        layout: Layout,
+        device: Device,
+        choice: Choice,
+        deadline: float,
+    ) -> None:
+        self.summary = choice.summary
+        self._layout = layout
+        self._device = device
+        self._pools = Pools(device)
+        copiers = (
+            Copier(choice.stores, to_device=False, overlap=device.overlap),
+            Copier(choice.loads, to_device=True, overlap=device.overlap),
+        )
+        self._stores, self._loads = self._lanes = [
+            Lane(socket, hello, layout, self._pools, copier, deadline) for copier in copiers
+        ]
+        for lane in self._lanes:
+            lane.settled.wait()
+        self._pools.lock_now()
+
+    @property
+    def load_hung(self) -> bool:
+        """While it is, the `stuck` blocks of finished loads must not be used."""
+        return self._loads.hung
+
+    def start(self, transfers: Sequence[Transfer]) -> None:
+        """They begin once the device has done all that was queued before this call."""
+        self._pools.begin_serving()
+        if not transfers:
+            return
+        fence = self._device.fence()
+        for transfer in transfers:
+            ours = [piece for piece in transfer.pieces if self._layout.block_bytes[piece.group]]
+            lane = self._loads if isinstance(transfer, Load) else self._stores
+            lane.submit(Job(replace(transfer, pieces=ours), fence))
+
+    def take_finished(self) -> list[Job]:
+        return [lane.finished.popleft() for lane in self._lanes for _ in range(len(lane.finished))]
+
+    def stop(self) -> None:
+        self._pools.end_serving()
+        for lane in self._lanes:
+            lane.stop()
+
+
+class UncachedShard:
+    """Has no exact way to copy. It fails every transfer, and lets the server know why."""
+
+    load_hung = False
+
+    def __init__(self, socket: str, hello: WorkerHello) -> None:
+        self.summary = hello.trouble
+        self._client = Client(socket, hello)
+        self._failed: list[Job] = []
+        self._stopped = threading.Event()
+        threading.Thread(target=self._stay_connected, name="kvtier-lane", daemon=True).start()
+
+    def start(self, transfers: Sequence[Transfer]) -> None:
+        self._failed += [Job(transfer, NO_FENCE) for transfer in transfers]
+
+    def take_finished(self) -> list[Job]:
+        failed, self._failed = self._failed, []
+        return failed
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _stay_connected(self) -> None:
+        while not self._stopped.is_set():
+            self._client.poll()
+            if self._client.wire is not None:
+                self._client.wire.drop_fd()
+            self._stopped.wait(RETRY_SECONDS)
+        self._client.close()
