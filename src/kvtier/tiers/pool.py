@@ -1,14 +1,13 @@
 """The RAM that the server shares with its engines."""
 
 import ctypes
-import fcntl
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from kvtier.cache.allocator import PAGE_BYTES
 from kvtier.errors import UserError
-from kvtier.mapping import map_pool, populate
+from kvtier.mapping import create_memfd, map_pool, populate
 from kvtier.sizes import format_size
 from kvtier.tiers import memory
 
@@ -25,9 +24,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size // PAGE_BYTES * PAGE_BYTES
         self.generation = os.urandom(8)
-        self.fd = os.memfd_create("kvtier-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.fd, self.size)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self.fd = create_memfd("kvtier-pool", self.size)
         self._mapping, self._address = map_pool(self.fd, self.size)
         self.view = memoryview(self._mapping)
         # A first touch is many times slower than a copy, so no request is to pay for it.

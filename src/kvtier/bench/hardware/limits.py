@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kvtier.bench.stand_in import aligned_bytes
-from kvtier.mapping import map_pool, populate
+from kvtier.mapping import create_memfd, map_pool, populate
 
 Sample = Callable[[], float]
 
@@ -78,8 +78,7 @@ def touch_seconds(size: int) -> float:
     """The time that all cores take to fault this much shared memory in."""
     cores = len(os.sched_getaffinity(0))
     share = size // cores // mmap.PAGESIZE * mmap.PAGESIZE
-    with open(os.memfd_create("kvtier-touch"), "wb") as file:
-        file.truncate(size)
+    with open(create_memfd("kvtier-touch", size), "wb") as file:
         mapping, address = map_pool(file.fileno(), size)
     with mapping, ThreadPoolExecutor(cores) as threads:
         began = time.perf_counter()
