@@ -27,7 +27,7 @@ def test_the_pool_has_to_fit_every_cgroup_above_the_server(tmp_path, monkeypatch
     for name, text in (files | machine).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    found = memory.measure(tmp_path / "proc", tmp_path / "cgroup")
+    found = memory.measure(tmp_path / "proc", tmp_path / "cgroup", tmp_path / "node")
     monkeypatch.setattr(memory, "measure", lambda: found)
     assert (pool.affordable_size(None), pool.affordable_size(5 * GB)) == (1.5 * GB, 5 * GB)
     with pytest.raises(UserError, match=f"its cgroup has {6 * GB} "):

@@ -1,6 +1,7 @@
 """Checks of memory, the socket and vLLM."""
 
 import grp
+import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from pathlib import Path
 
 from kvtier import __version__, client
 from kvtier.doctor.finding import Finding, fail, ok, warn
+from kvtier.mapping import map_pool
 from kvtier.paths import runtime_socket
 from kvtier.protocol import Command
 from kvtier.settings import Settings
 from kvtier.sizes import format_size
 from kvtier.tiers import memory as machine
+from kvtier.tiers import numa as nodes
 from kvtier.tiers.pool import affordable_size
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
@@ -51,6 +54,27 @@ def huge_pages(settings: Settings) -> Iterator[Finding]:
         )
     else:
         yield ok("on for shared memory")
+
+
+def numa(settings: Settings) -> Iterator[Finding]:
+    found = nodes.find()
+    mapping, address = map_pool(-1, mmap.PAGESIZE)
+    with mapping:
+        refusal = nodes.place(address, len(mapping), found)
+    if refusal:
+        yield warn(*refusal)
+    elif found.inherited:
+        yield ok(f"the pool will follow the policy that this process was given: {found.inherited}")
+    elif len(found.machine) < 2:
+        yield ok("one node, which will hold the whole pool")
+    else:
+        how = "interleaved over" if len(found.pool) > 1 else "on"
+        left_out = (
+            (found.machine - found.allowed, "outside the cpuset"),
+            (found.allowed - found.pool, "no CPUs"),
+        )
+        notes = (f"; not on {nodes.describe(some)} ({why})" for some, why in left_out if some)
+        yield ok(f"the pool will be {how} {nodes.describe(found.pool)}{''.join(notes)}")
 
 
 def socket(settings: Settings) -> Iterator[Finding]:

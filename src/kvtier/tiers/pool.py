@@ -1,6 +1,7 @@
 """The RAM that the server shares with its engines."""
 
 import ctypes
+import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,9 @@ from kvtier.cache.allocator import PAGE_BYTES
 from kvtier.errors import UserError
 from kvtier.mapping import create_memfd, map_pool, populate
 from kvtier.sizes import format_size
-from kvtier.tiers import memory
+from kvtier.tiers import memory, numa
+
+log = logging.getLogger(__name__)
 
 SEGMENT_BYTES = 4 << 30  # page-locked one at a time, so no slot may cross from one to the next
 _DEFAULT_SHARE = 1 / 4
@@ -27,6 +30,8 @@ class Pool:
         self.fd = create_memfd("kvtier-pool", self.size)
         self._mapping, self._address = map_pool(self.fd, self.size)
         self.view = memoryview(self._mapping)
+        if refusal := numa.place(self._address, self.size, numa.find()):
+            log.warning("%s. %s", *refusal)
         # A first touch is many times slower than a copy, so no request is to pay for it.
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
             list(threads.map(self._touch, range(0, self.size, _TOUCH_BYTES)))
