@@ -64,6 +64,8 @@ def test_sizes_in_bytes_give_a_table_and_a_plot(run, tmp_path):
         ("--ram 50GB --model-config trace.jsonl", "not a model's config"),
         ("--capacity-tokens 5 --plot rates.txt", "end its name with .png"),
         ("--capacity-tokens 5 --plot absent/rates.png", "create the folder"),
+        pytest.param(f"--ram 50GB --model-config {'x' * 300}", "too long", id="long config"),
+        pytest.param(f"--capacity-tokens 5 --plot {'x' * 300}/a.png", "folder", id="long plot"),
     ],
 )
 def test_mistakes_name_their_fix(run, args, fix):

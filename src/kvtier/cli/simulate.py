@@ -1,5 +1,6 @@
 """kvtier simulate"""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +24,7 @@ class _ListFlagsCommand(TyperCommand):
         for arg in args:
             if flag and spelled_out[-1] == flag:
                 pass  # the flag's first value
-            elif flag and _QUANTITY.fullmatch(arg) and not Path(arg).is_file():
+            elif flag and _QUANTITY.fullmatch(arg) and not os.path.isfile(arg):
                 spelled_out.append(flag)
             else:
                 flag = name if (name := arg.partition("=")[0]) in _LIST_FLAGS else None

@@ -1,5 +1,6 @@
 """The bytes of KV that a token takes, from a model's config.json."""
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -26,7 +27,7 @@ class _Config(msgspec.Struct):
 
 def kv_bytes_per_token(path: Path) -> int:
     """For KV in the model's own dtype. `path` is the config or the model's folder."""
-    file = path / "config.json" if path.is_dir() else path
+    file = path / "config.json" if os.path.isdir(path) else path
     try:
         outer = msgspec.json.decode(file.read_text("utf-8-sig"), type=_Config)
     except OSError as error:

@@ -1,5 +1,6 @@
 """Results as a table with bars, and as an image."""
 
+import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -47,7 +48,7 @@ def check_can_plot(path: Path) -> None:
         raise UserError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise UserError(f"cannot plot to {path}: end its name with {', '.join(_PLOT_SUFFIXES)}")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise UserError(f"cannot plot to {path}: create the folder {path.parent} first")
 
 
