@@ -28,6 +28,7 @@ SERVE = "serve --socket s --http-port 0 --ram 8MiB"
         ("run --socket s -- no-such-vllm serve", "Cannot find"),
         ("status --socket s", "No kvtier server"),
         ("status --http-port FREE", "No kvtier server"),
+        ("explain --socket s", "Missing argument"),
         ("explain --socket s \udcff", "control characters"),
     ],
 )
