@@ -15,6 +15,7 @@ def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
     checks: list[tuple[str, Check]] = [
         ("memory", host.memory),
         ("huge pages", host.huge_pages),
+        ("NUMA", host.numa),
         ("socket", host.socket),
         ("vLLM", host.vllm),
         *[("disk", functools.partial(tiers.disk, directory)) for directory in settings.disk],
