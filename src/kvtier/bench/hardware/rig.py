@@ -36,7 +36,9 @@ def in_turns(name: str, unit: str, ours: Sample, limit: Sample | None, repeats: 
     """Medians of alternate samples, so that a busy spell on the machine slows both."""
     samples, limits = zip(*[(ours(), limit() if limit else 0) for _ in range(repeats)], strict=True)
     value, beside = statistics.median(samples), statistics.median(limits) or None
-    return Figure(name, value, unit, "higher" if unit == "B/s" else "lower", [*samples], beside)
+    return Figure(
+        name, value, unit, "higher" if unit.endswith("/s") else "lower", [*samples], beside
+    )
 
 
 def timed(move: Callable[[], int], chunks: int) -> float:

@@ -1,0 +1,72 @@
+"""`make gpu`, rehearsed on the CPU."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from kvtier.bench.gpu.targets import judge
+from kvtier.bench.results import Figure
+
+ROOT = Path(__file__).parent.parent
+SCRIPT = runpy.run_path(ROOT / "scripts/gpu.py")
+
+
+@pytest.mark.e2e
+def test_it_runs_without_vllm_and_says_that_no_gpu_was_tested(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['vllm'] = None")
+    variables = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    command = ["make", "gpu", f"PYTHON={sys.executable}", f"RESULT={tmp_path}/the result.json"]
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "NO GPU WAS TESTED" in done.stdout and ": met" not in done.stdout
+    for target in ("90% or more", "75% or more", "3% or less"):
+        assert f"target {target}" in done.stdout
+
+    result = json.loads((tmp_path / "the result.json").read_text())
+    assert (result["device"], result["on_a_gpu"]) == ("the CPU", False)
+    assert [step["outcome"] for step in result["steps"]] == ["passed"] * 4
+    assert any("logits" in line and "PASSED" in line for line in result["steps"][1]["output"])
+    assert len(result["figures"]) == 16 and len(result["choices"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("program", "seconds", "outcome"),
+    [
+        ("import os; os.kill(os.getpid(), 9)", 60, "failed with status -9"),
+        ("import time; time.sleep(600)", 1, "stopped after 1 s"),
+    ],
+)
+def test_a_step_that_crashes_or_hangs_is_recorded(program, seconds, outcome):
+    assert SCRIPT["run_step"]("step", ["-c", program], os.environ, seconds)["outcome"] == outcome
+
+
+def test_carried_wheels_are_used_without_being_installed(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "carried-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("carried.py", "")
+    monkeypatch.setitem(SCRIPT["with_packages"].__globals__, "WHEELS", tmp_path)
+    variables = SCRIPT["with_packages"](tmp_path / "packages")
+    subprocess.run([sys.executable, "-c", "import carried"], env=variables, check=True)
+
+    (tmp_path / "packages/msgspec.py").write_text("raise ImportError('no msgspec')")
+    with pytest.raises(SystemExit, match=r"(?s)no msgspec.*make gpu-wheels"):
+        SCRIPT["with_packages"](tmp_path / "packages")
+
+
+def test_each_target_is_judged_by_its_worst_figure():
+    ratios = {f"{way}, {n} pages": 0.95 for way in ("load", "store") for n in ("8 KiB", "64 KiB")}
+    ratios |= {"load, mixed pages": 0.8, "store, mixed pages": 0.7}
+    ratios |= {"model speed, small": 0.99, "model speed, large": 0.96}
+    figures = [Figure(name, 10 * ratio, "", "higher", limit=10) for name, ratio in ratios.items()]
+    verdicts = judge([*figures, Figure("self-test", 1.5, "s", "lower")])
+    assert [(verdict.measured, verdict.met) for verdict in verdicts] == [
+        ("95% of a pinned copy", True),
+        ("70% of a pinned copy", False),
+        ("4.0% slower", False),
+        ("1.50 s", True),
+    ]
