@@ -216,7 +216,7 @@ class Lane:
     def _sit_out_hang(self) -> None:
         """Fail every job at once, but keep the slots until the copy ends, if it ever does."""
         trouble = f"a copy has hung for {self._deadline:g} s. Try another copy_path"
-        log.error("kvtier: serving without the cache, because %s", trouble)
+        log.error("kvtier: serving without the cache: %s", trouble)
         self._client.send(protocol.Withdraw(trouble))
         self.hung = True
         for flight in self._flights:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from kvtier.client import RETRY_SECONDS, Client
-from kvtier.engine.copiers.base import NO_FENCE, CopyError, Device, describe
+from kvtier.engine.copiers.base import NO_FENCE, Device, describe
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.copiers.selftest import Choice, self_test
 from kvtier.engine.lane import Job, Lane
 from kvtier.engine.layout import Layout
 from kvtier.engine.pool import Pools
+from kvtier.errors import UserError
 from kvtier.protocol import Load, Transfer, WorkerHello
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,10 @@ def open_shard(
     try:
         device = open_device()
         choice = self_test(device, layout, copy_path, deadline)
-    except CopyError as error:
-        log.error("kvtier: serving without the cache, because %s", error)
+    except UserError:
+        raise
+    except Exception as error:  # a binding may raise anything, and none may end the engine
+        log.error("kvtier: serving without the cache: %s", describe(error))
         return UncachedShard(socket, replace(hello, trouble=describe(error)))
     log.info("kvtier: %s", choice.summary)
     return Shard(socket, hello, layout, device, choice, deadline)

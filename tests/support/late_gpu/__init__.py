@@ -291,6 +291,7 @@ def _give_triton_the_double():
     finally:
         sys.setdlopenflags(flags)
     active.get_current_device = lambda: _thread.gpu.index
+    active.get_device_capability = lambda device: (9, 0)
     driver.set_active(active)
 
 

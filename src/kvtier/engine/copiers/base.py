@@ -20,7 +20,7 @@ class CopyError(RuntimeError):
     """The device cannot do what was asked, or did it wrong."""
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """On one line, and short enough for the server's status."""
     text = str(error) if isinstance(error, CopyError) else f"{type(error).__name__}: {error}"
     return " ".join(text.split())[:500]

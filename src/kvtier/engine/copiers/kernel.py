@@ -68,12 +68,17 @@ def compile_for(architecture: int, word_bytes: int) -> Any:
     return triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": _WARPS})
 
 
+# Triton unloads a kernel when it is collected, which could be in the middle of a graph's capture.
+_loaded: list["Kernel"] = []
+
+
 class Kernel:
     """Loaded into the current GPU."""
 
     def __init__(self, architecture: int) -> None:
         grid = (PROGRAMS, 1, 1)
         self._launchers = {size: compile_for(architecture, size)[grid] for size in _WORD_BYTES}
+        _loaded.append(self)
 
     def launch(
         self, sources: Addresses, targets: Addresses, size: int, rows: tuple[int, int], stream: int

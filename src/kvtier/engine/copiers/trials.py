@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from kvtier.engine.copiers.base import Bytes, CopyError, Device, Path
+from kvtier.engine.copiers.base import Bytes, CopyError, Device, Path, describe
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.layout import Addresses, Copies, Layout, Pages
 from kvtier.mapping import map_pool
@@ -196,7 +196,8 @@ class Trials:
             self._abandon_scratch()
             raise CopyError(f"a {_direction(to_device)} hung for {self._deadline:g} s")
         for future in futures:
-            future.result()
+            if error := future.exception():
+                raise CopyError(describe(error))
         return seconds
 
     def _abandon_scratch(self) -> None:
