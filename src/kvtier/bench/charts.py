@@ -15,6 +15,7 @@ _COLOURS = {
     "lmcache-default": "#d55e00",
     "lmcache-eager": "#e69f00",
     "lmcache-driven": "#cc79a7",
+    "vllm-offloading": "#009e73",
     "device": "#009e73",
     "ram": "#0061c2",
     "disk": "#56b4e9",

@@ -1,7 +1,7 @@
 """The load generator's client: streamed completions, each recorded whether or not it succeeds."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import aiohttp
 import msgspec
@@ -32,12 +32,21 @@ class _Event(Struct):
 
 
 class Client:
-    """Asks one OpenAI-compatible server, and tells `progress` how the run stands."""
+    """Asks one OpenAI-compatible server, and tells `progress` how the run stands.
+
+    `fields` go into every request.
+    """
 
     def __init__(
-        self, http: aiohttp.ClientSession, url: str, model: str, progress: Callable[[str], None]
+        self,
+        http: aiohttp.ClientSession,
+        url: str,
+        model: str,
+        progress: Callable[[str], None],
+        fields: Mapping[str, object] | None = None,
     ) -> None:
         self._http, self._model, self._progress = http, model, progress
+        self._fields = fields or {}
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
         self.begin("")
 
@@ -79,6 +88,7 @@ class Client:
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **self._fields,
         }
         answer, finish_reason = "", None
         async with self._http.post(self._url, json=body, allow_redirects=False) as response:

@@ -8,6 +8,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from kvtier.bench.facts import Shape
 from kvtier.bench.options import Setup
 from kvtier.bench.processes import HOST, Process, free_port
 
@@ -26,10 +27,16 @@ def version(folder: Path | None) -> str | None:
 
 
 class LMCacheServer(Process):
+    """With the `shape` of a user's engine, it is set up for that one's device and workers."""
+
     health_path = "/healthcheck"
 
-    def __init__(self, mode: str, setup: Setup, disk: Path, log: Path) -> None:
+    def __init__(
+        self, mode: str, setup: Setup, disk: Path, log: Path, shape: Shape | None = None
+    ) -> None:
         transfer, eager_prefetch = MODES[mode]
+        if mode == "lmcache-default" and shape and not shape.on_cpu:
+            transfer = "lmcache_driven"  # its default on a GPU
         port, http_port = free_port(), free_port()
         self._pool = f"lmcache_l1_pool_bench_{os.getpid()}_{port}"
         self._earlier_files = set(_SHARED_MEMORY.glob("lmcache_kv_*"))
@@ -47,6 +54,11 @@ class LMCacheServer(Process):
         command += ["--supported-transfer-mode", transfer]
         if transfer == "engine_driven":
             command += ["--shm-name", self._pool]
+        if shape:
+            # By default one thread copies for all workers.
+            command += ["--max-workers", str(shape.ranks * shape.shards)]
+        if shape and transfer == "lmcache_driven":
+            command.append("--separate-object-groups")  # a hybrid model's windows load apart
         env = {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
         if setup.lmcache_path:
             folders = [str(setup.lmcache_path.resolve()), os.environ.get("PYTHONPATH")]
@@ -63,14 +75,17 @@ class LMCacheServer(Process):
                 "lmcache.mp.eager_prefetch": eager_prefetch,
             },
         }
+        if shape and mode != "lmcache-default":
+            # Answers come back in the next prompt.
+            self.connector["kv_connector_extra_config"]["lmcache.mp.save_decode_cache"] = True
+        self.after_stop = self._remove_shared_memory
 
     def pending_writes(self) -> int:
         stores = json.loads(self.call("/status"))["storage_manager"]["store_controller"]
         return int(stores["pending_keys_count"] + stores["in_flight_task_count"])
 
-    def stop(self, grace: float = 15) -> None:
-        """Also remove the shared memory that it, and engines that have ended, leave behind."""
-        super().stop(grace)
+    def _remove_shared_memory(self) -> None:
+        """It leaves some behind, and so do engines that have ended."""
         (_SHARED_MEMORY / self._pool).unlink(missing_ok=True)
         for file in set(_SHARED_MEMORY.glob("lmcache_kv_*")) - self._earlier_files:
             with suppress(OSError):

@@ -23,6 +23,7 @@ from typing import Any, Self
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvtier.bench import interrupts
 from kvtier.errors import UserError
 from kvtier.settings import ENV_PREFIX
 
@@ -33,12 +34,14 @@ _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _PORTS = range(10_000, 29_000)
 _ports = chain(_PORTS[(_first := random.randrange(len(_PORTS))) :], _PORTS[:_first])
 
-_ENGINE_ENV = {
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_HOST_IP": HOST,
+VLLM_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "VLLM_SERVER_DEV_MODE": "1",  # adds /reset_prefix_cache
+    "VLLM_SERVER_DEV_MODE": "1",  # adds /reset_prefix_cache and /server_info
+}
+_ENGINE_ENV = VLLM_ENV | {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": HOST,
     # Keeps a single worker in the scheduler's process, as on a GPU: one import of vLLM fewer.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
@@ -77,8 +80,22 @@ def wait_until(condition: Callable[[], object], what: str, timeout: float = 120)
         time.sleep(0.05)
 
 
+def _kill_session(leader: int) -> bool:
+    """Whether nothing was left to kill. A session also holds children with groups of their own."""
+    empty = True
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError):
+            fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
+            state, session, threads = fields[0], int(fields[3]), int(fields[17])
+            # A zombie keeps its memory, on a GPU too, until its last thread has ended.
+            if session == leader and (state != b"Z" or threads > 1):
+                os.kill(int(pid), signal.SIGKILL)
+                empty = False
+    return empty
+
+
 class Process:
-    """An HTTP service on loopback, in a process group of its own, with its output in `log`."""
+    """An HTTP service on loopback, in a session of its own, with its output in `log`."""
 
     health_path = "/health"
 
@@ -87,6 +104,8 @@ class Process:
     ) -> None:
         self.command, self.log, self.env = list(command), log, dict(env or {})
         self.url = f"http://{HOST}:{port}"
+        self.headers: dict[str, str] = {}
+        self.after_stop: Callable[[], None] = lambda: None
         self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -109,7 +128,7 @@ class Process:
         if self._child is None or self._child.poll() is not None:
             self.kill()
             self.log.parent.mkdir(parents=True, exist_ok=True)
-            with self.log.open("ab") as log:
+            with interrupts.held(), self.log.open("ab") as log:
                 self._child = subprocess.Popen(
                     self.command,
                     env=_inherited() | self.env,
@@ -131,24 +150,32 @@ class Process:
             raise UserError(f"{self.log.stem} ended with status {status}. {self.log} ends:\n{tail}")
 
     def stop(self, grace: float = 15) -> None:
-        """Ask the process to end, then kill whatever is left of its group."""
-        try:
-            if self._child:
-                self._child.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    self._child.wait(grace)
-        finally:
-            self.kill()
+        """Ask the process to end, then kill whatever is left of its session."""
+        with interrupts.held():
+            try:
+                if child := self._child:
+                    child.terminate()
+                    deadline = time.monotonic() + grace
+                    while child.poll() is None and time.monotonic() < deadline:
+                        if interrupts.caught() > 1:
+                            break
+                        time.sleep(0.01)
+            finally:
+                self.kill()
+                self.after_stop()
 
     def kill(self) -> None:
-        if child := self._child:
-            self._child = None
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+        """Returns when all of its processes are gone, so that the next engine has the device."""
+        with interrupts.held():
+            if child := self._child:
+                self._child = None
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                wait_until(lambda: _kill_session(child.pid), f"{self.log.stem} to end", 600)
+                child.wait()
 
     def call(self, path: str, method: str = "GET", timeout: float = 120) -> str:
-        request = urllib.request.Request(self.url + path, method=method)
+        request = urllib.request.Request(self.url + path, headers=self.headers, method=method)
         with _NO_PROXY.open(request, timeout=timeout) as response:
             return str(response.read().decode())
 
@@ -165,13 +192,13 @@ class Process:
 
 
 @contextmanager
-def together(*processes: Process) -> Iterator[None]:
+def together(*processes: Process, timeout: float = 600) -> Iterator[None]:
     """Run processes that start at the same time and stop in reverse order."""
     with ExitStack() as stack:
         for process in processes:
             stack.callback(process.stop)
             process.start()
-        wait_until(lambda: all([p.is_ready() for p in processes]), "start-up", 600)  # noqa: C419
+        wait_until(lambda: all([p.is_ready() for p in processes]), "start-up", timeout)  # noqa: C419
         yield
 
 
@@ -196,7 +223,21 @@ class Metrics:
         return {value: self.total(name, **{label: value}) for value in values}
 
 
-class Engine(Process):
+class BaseEngine(Process):
+    """vLLM, whatever command starts it."""
+
+    model = ""
+
+    def reset_device_cache(self, connector_too: bool = False) -> None:
+        """Empty the device cache. vLLM refuses while a request or a store holds blocks."""
+        path = "/reset_prefix_cache" + "?reset_external=true" * connector_too
+        wait_until(
+            lambda: json.loads(self.call(path, "POST"))["success"],
+            f"the engine to release its blocks: see {self.log}",
+        )
+
+
+class Engine(BaseEngine):
     """`vllm serve` on CPU. `vllm_args` come last, so they override the flags given here."""
 
     def __init__(
@@ -216,13 +257,6 @@ class Engine(Process):
         if connector:
             command += ["--kv-transfer-config", json.dumps(connector)]
         super().__init__([*command, *vllm_args], port, log, _ENGINE_ENV | dict(env or {}))
-
-    def reset_device_cache(self) -> None:
-        """Empty the device cache only. vLLM refuses while a request or a store holds blocks."""
-        wait_until(
-            lambda: json.loads(self.call("/reset_prefix_cache", "POST"))["success"],
-            f"the engine to release its blocks: see {self.log}",
-        )
 
 
 class CacheServer(Process):
@@ -250,10 +284,14 @@ class CacheServer(Process):
         self.call(f"/clear?tier={tier}", "POST")
 
     def wait_for_engines(self, count: int = 1) -> None:
-        wait_until(
-            lambda: sum(engine["ready"] for engine in self.status()["engines"]) >= count,
-            f"{count} engine(s) to connect to the cache server: see {self.log}",
-        )
+        def connected() -> bool:
+            engines = self.status()["engines"]
+            for engine in engines:
+                if trouble := engine.get("trouble"):
+                    raise UserError(f"the engine serves without the cache: {trouble}")
+            return sum(bool(engine["ready"]) for engine in engines) >= count
+
+        wait_until(connected, f"{count} engine(s) to connect to the cache server: see {self.log}")
 
 
 class Router(Process):

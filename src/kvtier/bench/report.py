@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from kvtier.bench import charts
+from kvtier.bench import charts, gain
 from kvtier.bench.results import Results, Run, conclusions
 
 _STYLE = """
@@ -14,6 +14,7 @@ body { font: 15px/1.5 sans-serif; color: #1f2937; max-width: 900px; margin: 2em 
 table { border-collapse: collapse; margin: 1em 0; font-size: 14px; }
 th, td { padding: .25em .7em; border-bottom: 1px solid #e5e7eb; text-align: left; }
 pre { background: #fef2f2; padding: .7em; white-space: pre-wrap; overflow-wrap: anywhere; }
+.note { color: #6b7280; margin: .3em 0; white-space: pre-wrap; overflow-wrap: anywhere; }
 svg { margin-top: 1em; }
 """
 _PACED = (
@@ -22,10 +23,17 @@ _PACED = (
 )
 
 
+def summary(results: Results) -> list[str]:
+    """What a report opens with."""
+    own_engine = "command" in results.settings
+    return gain.sentences(results) if own_engine else conclusions(results)
+
+
 def write(results: Results, folder: Path) -> None:
     title = escape(f"kvtier bench {results.title}")
     parts = [f"<h1>{title}</h1>", _PACED * results.paced]
-    parts += [f"<p>{escape(line)}.</p>" for line in conclusions(results)]
+    parts += [f"<p>{escape(line)}.</p>" for line in summary(results)]
+    parts += [f'<p class="note">{escape(note)}</p>' for note in results.notes]
     parts += [f"<pre>{escape(error)}</pre>" for error in results.errors]
     for case, runs in results.cases().items():
         parts += [f"<h2>{escape(case)}</h2>", _figures(runs), *_failures(runs)]

@@ -70,6 +70,7 @@ class Results(Struct):
     started: str = ""
     runs: list[Run] = []
     errors: list[str] = []
+    notes: list[str] = []  # how it was sized, and what was left out
 
     @property
     def title(self) -> str:

@@ -5,12 +5,10 @@ import os
 import platform
 import re
 import shutil
-import signal
-import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import asdict
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -23,11 +21,12 @@ from rich.console import Console
 from rich.text import Text
 
 from kvtier import __version__
-from kvtier.bench import lmcache, report, systems
+from kvtier.bench import interrupts, lmcache, offloading, report, systems
 from kvtier.bench.client import Client
+from kvtier.bench.facts import Shape
 from kvtier.bench.options import PacedSetup, Setup, Target
 from kvtier.bench.processes import together
-from kvtier.bench.results import FAILED, Figure, Results, Run, conclusions, save
+from kvtier.bench.results import FAILED, Figure, Results, Run, save
 from kvtier.bench.systems import STALL, EngineFactory, System
 from kvtier.bench.text import fresh_text
 from kvtier.errors import UserError
@@ -61,6 +60,9 @@ class Session:
         self._console = Console(markup=False, highlight=False, soft_wrap=True)
         self._status = self._console.status("")
         self._last_line = 0.0
+        key = self.target.base_url and self.target.api_key
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.request_fields: dict[str, object] = {}
 
     def __enter__(self) -> Self:
         try:
@@ -68,33 +70,56 @@ class Session:
         except OSError as error:
             raise UserError(f"cannot write results: {error}. Choose another --output") from None
         self._exit = ExitStack()
-        # Ending by exception lets every `with` block stop its processes.
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            previous = signal.signal(number, lambda caught, _: sys.exit(128 + caught))
-            self._exit.callback(signal.signal, number, previous)
+        self._signals = ExitStack()
+        self._signals.enter_context(interrupts.ending_on_signals())
         # A socket's path must be short, which one under TMPDIR may not be.
         self.scratch = Path(self._exit.enter_context(TemporaryDirectory(None, "kvtier-", "/tmp")))
-        self._exit.enter_context(self._status)
+        self._status.start()
         return self
 
     def __exit__(self, raised: object, *_: object) -> None:
-        self._exit.close()
-        if self.results.runs:
-            self._console.print("", self.results.title, *conclusions(self.results), sep="\n")
-            self._console.print(f"Results are in {self.output}: open report.html")
+        with self._signals, interrupts.held():
+            if interrupts.caught():
+                self.results.notes.append("The run was interrupted: these are the results so far")
+            with suppress(OSError):  # after SIGHUP there may be no terminal to write to
+                self._status.stop()
+            self._exit.close()
+            if self.results.runs:
+                self._save()  # a signal may have cut the last one short
+                with suppress(OSError):
+                    self._sum_up()
         failed = [r.error for run in self.results.runs for r in run.requests if r.error]
         problems = [f"{len(failed)} requests failed, the first with {failed[0]}"] if failed else []
         if not raised and (problems := problems + self.results.errors):
             raise UserError("\n".join(problems))
 
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def note(self, text: str) -> None:
+        self.results.notes.append(self.hide_secrets(text))
+        self.say(self.results.notes[-1])
+
+    def fail(self, text: str) -> None:
+        """The command will fail, but the other systems' figures are still worth having."""
+        self.results.errors.append(self.hide_secrets(text))
+        self.say(self.results.errors[-1])
+        self._save()
+
+    def hide_secrets(self, text: str) -> str:
+        return text
+
     def progress(self, text: str) -> None:
         """A live line on a terminal, and a line every ten seconds in a log."""
+        interrupts.check()
         self._status.update(Text(text))
         if not self._console.is_terminal and time.monotonic() > self._last_line + 10:
             self._last_line = time.monotonic()
             self._console.print(text)
 
     def add(self, run: Run) -> None:
+        for request in run.requests:
+            request.error = request.error and self.hide_secrets(request.error)
         self.results.runs.append(run)
         self._console.print(f"{run.system}, {run.case}" + " (paced)" * self.results.paced)
         for figure in run.figures:
@@ -105,7 +130,10 @@ class Session:
         self._save()
 
     def disk_folder(self) -> TemporaryDirectory[str]:
-        return TemporaryDirectory(prefix="kvtier-bench-", dir=self.setup.disk_dir.resolve())
+        with interrupts.held():
+            folder = TemporaryDirectory(prefix="kvtier-bench-", dir=self.setup.disk_dir.resolve())
+            self._exit.callback(folder.cleanup)  # a signal may cut its own removal short
+        return folder
 
     def choose(self, offered: Sequence[str]) -> list[str]:
         """The systems that --systems names, in the order offered; by default, all installed."""
@@ -146,39 +174,57 @@ class Session:
     ) -> Iterator[dict[System, Path]]:
         """All at once, so that a bad setting shows before any system has taken its minutes."""
         names = self.choose(offered)
+        self.check_disk(names)
+        with ExitStack() as folders:
+            disks = {name: folders.enter_context(self.disk_folder()) for name in names}
+            yield {
+                self.build(name, make_engine, disk, disaggregated): Path(disk)
+                for name, disk in disks.items()
+            }
+
+    def check_disk(self, names: Sequence[str]) -> None:
         free = shutil.disk_usage(self.setup.disk_dir).free
-        if {"kvtier", *lmcache.MODES} & set(names) and free < self.setup.disk_size:
+        if {"kvtier", *lmcache.MODES, offloading.NAME} & set(names) and free < self.setup.disk_size:
             raise UserError(
                 f"{self.setup.disk_dir} has only {format_size(free)} free: "
                 "lower --disk-size or choose another --disk-dir"
             )
-        with ExitStack() as folders:
-            disks = {name: Path(folders.enter_context(self.disk_folder())) for name in names}
-            yield {
-                systems.build(
-                    name,
-                    self.setup,
-                    make_engine,
-                    disaggregated=disaggregated,
-                    socket=self.scratch / "kvtier.sock",
-                    disk=disk,
-                    logs=self.output / "logs",
-                ): disk
-                for name, disk in disks.items()
-            }
+
+    def build(
+        self,
+        name: str,
+        make_engine: EngineFactory,
+        disk: str,
+        disaggregated: bool = False,
+        shape: Shape | None = None,
+    ) -> System:
+        system = systems.build(
+            name,
+            self.setup,
+            make_engine,
+            disaggregated=disaggregated,
+            socket=self.scratch / "kvtier.sock",
+            disk=Path(disk),
+            logs=self.output / "logs",
+            shape=shape,
+        )
+        for process in system.processes:
+            self._exit.callback(process.stop)  # a signal may come just as it is to be stopped
+        return system
 
     @asynccontextmanager
     async def client(self, system: System) -> AsyncIterator[Client]:
-        key = self.target.base_url and self.target.api_key
+        def progress(text: str) -> None:
+            system.check()
+            self.progress(f"{system.name}, {text}")
+
         async with aiohttp.ClientSession(
             # A connection each: no request queues here, or meets one that the server is closing.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=self.setup.timeout),
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers=self.headers,
         ) as http:
-            client = Client(
-                http, system.url, system.model, lambda text: self.progress(f"{system.name}, {text}")
-            )
+            client = Client(http, system.url, system.model, progress, self.request_fields)
             client.begin("warm-up")
             first, _ = await client.ask(fresh_text(16))
             if first.error:
@@ -191,19 +237,27 @@ class Session:
         try:
             with together(*system.processes):
                 system.wait_until_connected()
-                asyncio.run(self._measure(system, measure))
-                for process in system.processes:
-                    process.check_alive()
+                self.measure(system, measure)
         except (UserError, OSError) as error:
-            # The other systems' figures are still worth having.
-            self.results.errors.append(f"{system.name} did not finish: {error}")
-            self._console.print(self.results.errors[-1])
-            self._save()
+            self.fail(f"{system.name} did not finish: {error}")
+
+    def measure(self, system: System, measure: Measure) -> None:
+        try:
+            asyncio.run(self._measure(system, measure))
+            for process in system.processes:
+                process.check_alive()
+        except (UserError, OSError) as error:
+            self.fail(f"{system.name} did not finish: {error}")
 
     async def _measure(self, system: System, measure: Measure) -> None:
         async with self.client(system) as client:
             async for run in measure(system, client):
                 self.add(run)
+
+    def _sum_up(self) -> None:
+        notes = [note.partition("\n")[0] for note in self.results.notes]
+        self.say("\n".join(["", self.results.title, *report.summary(self.results), *notes]))
+        self.say(f"Results are in {self.output}: open report.html")
 
     def _save(self) -> None:
         save(self.results, self.output)

@@ -1,16 +1,28 @@
 """The systems under test, behind the few operations that workloads need."""
 
 import shlex
+import shutil
 import time
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from kvtier.bench import offloading
+from kvtier.bench.facts import Shape
 from kvtier.bench.lmcache import LMCacheServer
 from kvtier.bench.options import PacedSetup, Setup
 from kvtier.bench.paced import BLOCK_TOKENS, LAYER_BYTES, PacedEngine
-from kvtier.bench.processes import HOST, CacheServer, Engine, Process, Router, free_port, wait_until
+from kvtier.bench.processes import (
+    HOST,
+    BaseEngine,
+    CacheServer,
+    Process,
+    Router,
+    free_port,
+    wait_until,
+)
 from kvtier.errors import UserError
 
 STALL = "stall milliseconds"
@@ -25,7 +37,7 @@ _VLLM_SOURCES = {
 class EngineFactory(Protocol):
     def __call__(
         self, name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
-    ) -> Engine: ...
+    ) -> BaseEngine: ...
 
 
 def paced_engines(setup: PacedSetup, folder: Path, longest: int, total: int) -> EngineFactory:
@@ -33,7 +45,7 @@ def paced_engines(setup: PacedSetup, folder: Path, longest: int, total: int) -> 
 
     def make(
         name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
-    ) -> Engine:
+    ) -> BaseEngine:
         bytes_per_token, device = setup.bytes_per_token, setup.device
         if name == "floor":
             # Nothing copies the floor's KV, so its size costs no time: one layer lets any fit.
@@ -58,8 +70,12 @@ class System:
 
     def __init__(self, name: str, url: str, model: str) -> None:
         self.name, self.url, self.model = name, url, model
-        self.engines: list[Engine] = []
+        self.engines: list[BaseEngine] = []
         self.processes: list[Process] = []
+        self.ranks = 1  # data-parallel, in each engine
+
+    def check(self) -> None:
+        """Raise if the run must not go on."""
 
     def wait_until_connected(self) -> None:
         """Wait for what a process's health check does not cover."""
@@ -93,7 +109,7 @@ class System:
 class Plain(System):
     """An engine without a connector."""
 
-    def __init__(self, name: str, engine: Engine) -> None:
+    def __init__(self, name: str, engine: BaseEngine) -> None:
         super().__init__(name, engine.url, engine.model)
         self.engines, self.processes = [engine], [engine]
 
@@ -101,7 +117,7 @@ class Plain(System):
 class Disaggregated(System):
     """A prefiller and a decoder behind vllm-router."""
 
-    def __init__(self, name: str, prefiller: Engine, decoder: Engine, log: Path) -> None:
+    def __init__(self, name: str, prefiller: BaseEngine, decoder: BaseEngine, log: Path) -> None:
         router = Router([prefiller.url], [decoder.url], log)
         super().__init__(name, router.url, decoder.model)
         self.engines, self.processes = [prefiller, decoder], [prefiller, decoder, router]
@@ -114,7 +130,7 @@ class KVTier(System):
         self.processes = [server, *front.processes]
 
     def wait_until_connected(self) -> None:
-        self.server.wait_for_engines(len(self.engines))
+        self.server.wait_for_engines(len(self.engines) * self.ranks)
 
     def settle(self) -> None:
         time.sleep(_STORE_LAG)
@@ -140,7 +156,7 @@ class KVTier(System):
 
 
 class LMCache(Plain):
-    def __init__(self, name: str, engine: Engine, server: LMCacheServer) -> None:
+    def __init__(self, name: str, engine: BaseEngine, server: LMCacheServer) -> None:
         super().__init__(name, engine)
         self.server, self.processes = server, [server, engine]
 
@@ -154,6 +170,26 @@ class LMCache(Plain):
         self.server.call("/cache/clear", "POST")
 
 
+class Offloading(Plain):
+    def __init__(self, name: str, engine: BaseEngine, disk: Path, disk_size: int) -> None:
+        super().__init__(name, engine)
+        self._disk, self._least_free = disk, shutil.disk_usage(disk).free - disk_size
+
+    def check(self) -> None:
+        """It has no quota, and would fill the disk."""
+        if shutil.disk_usage(self._disk).free < self._least_free:
+            raise UserError("its files outgrew --disk-size: raise that, or lower --device")
+
+    def settle(self) -> None:
+        time.sleep(_STORE_LAG)
+
+    def drop_to_disk(self) -> None:
+        self.drop_device()
+        self.settle()
+        # This finishes its writes, empties its RAM and keeps its files.
+        self.engines[0].reset_device_cache(connector_too=True)
+
+
 def build(
     name: str,
     setup: Setup,
@@ -163,12 +199,13 @@ def build(
     socket: Path,
     disk: Path,
     logs: Path,
+    shape: Shape | None = None,
 ) -> System:
     """The named system, not yet started."""
 
     def engine(
         part: str, connector: Mapping[str, Any] | None = None, env: Mapping[str, str] | None = None
-    ) -> Engine:
+    ) -> BaseEngine:
         return make_engine(name, logs / f"{name}-{part}.log", connector, env or {})
 
     server_log, router_log = logs / f"{name}-server.log", logs / f"{name}-router.log"
@@ -182,7 +219,7 @@ def build(
             "--disk-size",
             f"{setup.disk_size}B",
         ]
-        server = CacheServer(*flags, *_split(setup.serve_flags), socket=socket, log=server_log)
+        server = CacheServer(*flags, *split_flags(setup.serve_flags), socket=socket, log=server_log)
         if not disaggregated:
             return KVTier(Plain(name, engine("engine", server.connector())), server)
         prefiller, decoder = (engine(role, server.connector(role)) for role in roles)
@@ -191,8 +228,14 @@ def build(
         prefiller, decoder = (engine(role, *nixl(role)) for role in roles)
         return Disaggregated(name, prefiller, decoder, router_log)
     if name.startswith("lmcache"):
-        peer = LMCacheServer(name, setup, disk, server_log)
+        peer = LMCacheServer(name, setup, disk, server_log, shape)
         return LMCache(name, engine("engine", peer.connector, peer.env), peer)
+    if name == offloading.NAME:
+        assert shape, "only a user's engine can be on a GPU"
+        connector = offloading.connector(setup.ram, disk, shape)
+        offloader = engine("engine", connector)
+        offloader.after_stop = partial(offloading.remove_pools, connector["engine_id"])
+        return Offloading(name, offloader, disk, setup.disk_size)
     return Plain(name, engine("engine"))
 
 
@@ -203,7 +246,7 @@ def nixl(role: str) -> tuple[dict[str, str], dict[str, str]]:
     return {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}, env
 
 
-def _split(flags: str) -> list[str]:
+def split_flags(flags: str) -> list[str]:
     try:
         return shlex.split(flags)
     except ValueError as error:

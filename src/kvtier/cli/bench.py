@@ -8,76 +8,160 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kvtier.bench import options
+from kvtier.bench.own.command import Command, parse, starts_vllm
+from kvtier.errors import UserError
 
 app = typer.Typer(help="Measure kvtier beside its limits and its peers.", no_args_is_help=True)
 
+_OWN_HELP = (
+    "With `-- vllm serve MODEL ...` at the end, that command runs with no cache, with kvtier and "
+    "with its peers. Sizes that you leave out then come from the engine and this machine, "
+    "not from the defaults above."
+)
+_PACED_ONLY = "sets the paced engine, not yours"
+_OTHER_SERVER = "is for a server that already runs; vLLM's own flags go after --"
+_NOT_WITH_A_COMMAND = {
+    "prefill_speed": _PACED_ONLY,
+    "bytes_per_token": _PACED_ONLY,
+    "base_url": _OTHER_SERVER,
+    "model": _OTHER_SERVER,
+    "api_key": _OTHER_SERVER,
+}
+_TAKES_NO_COMMAND = {
+    "pd": "it needs two engines at once, and one command describes one",
+    "soak": "it checks KV that only the paced engine writes",
+}
+
+
+class _Workload(TyperCommand):
+    """Keeps what follows `--` apart: vLLM has a --model and an --api-key too."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        if end < len(args) or starts_vllm(args):
+            if reason := _TAKES_NO_COMMAND.get(str(self.name)):
+                raise UserError(f"{self.name} takes no command: {reason}. Try multi-round")
+            if starts_vllm(args[:end]):
+                raise UserError(f"put -- before the command: {self.name} -- vllm serve MODEL")
+            ctx.meta["words"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+
+def _own_command(context: typer.Context) -> Command | None:
+    if "words" not in context.meta:
+        return None
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = frozenset(n for n, source in sources.items() if source and source.name == "COMMANDLINE")
+    for name, reason in _NOT_WITH_A_COMMAND.items():
+        if name in given:
+            raise UserError(f"leave out --{name.replace('_', '-')} with a command: it {reason}")
+    return parse(context.meta["words"], given)
+
 
 def _command(function: Callable[..., None]) -> Callable[..., None]:
-    """Register a command in which each field of a dataclass parameter is a flag."""
-    parameters = inspect.signature(function).parameters
+    """Register a command in which each field of a dataclass parameter is a flag.
+
+    A parameter named `command` gets what follows `--`.
+    """
+    parameters = dict(inspect.signature(function).parameters)
+    takes_command = parameters.pop("command", None) is not None
     groups: dict[str, Any] = {
         name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
     }
 
     @functools.wraps(function)
-    def call(**flags: Any) -> None:
+    def call(context: typer.Context, **flags: Any) -> None:
         for name, group in groups.items():
             flags[name] = group(**{field.name: flags.pop(field.name) for field in fields(group)})
+        if takes_command:
+            flags["command"] = _own_command(context)
         function(**flags)
 
-    flat = [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    flat = [inspect.Parameter("context", kind, annotation=typer.Context)]
+    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
     flat += [p for name, p in parameters.items() if name not in groups]
     call.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     call.__annotations__ = {p.name: p.annotation for p in flat}
-    return app.command()(call)
+    if not takes_command:
+        return app.command(cls=_Workload)(call)
+    usage = "[OPTIONS] [-- vllm serve MODEL ...]"
+    return app.command(cls=_Workload, options_metavar=usage, epilog=_OWN_HELP)(call)
 
 
 @_command
 def tiers(
     workload: options.Tiers,
     setup: options.TiersSetup,
+    command: Command | None,
     remote: Annotated[str | None, typer.Option(help="Also measure this remote tier.")] = None,
 ) -> None:
     """Each tier's speed, and a real model's time to first token, against the hardware's limits."""
-    from kvtier.bench.workloads.tiers import run
+    from kvtier.bench.workloads.tiers import run, run_own
 
-    run(workload, setup, remote)
+    if command:
+        run_own(workload, setup, remote, command)
+    else:
+        run(workload, setup, remote)
 
 
 @_command
 def multi_round(
-    workload: options.MultiRound, setup: options.PacedSetup, target: options.Target
+    workload: options.MultiRound,
+    setup: options.PacedSetup,
+    target: options.Target,
+    command: Command | None,
 ) -> None:
     """Time to first token of users who return to long conversations."""
-    from kvtier.bench.workloads.multi_round import run
+    from kvtier.bench.workloads.multi_round import run, run_own
 
-    run(workload, setup, target)
+    if command:
+        run_own(workload, setup, command)
+    else:
+        run(workload, setup, target)
 
 
 @_command
-def backlog(workload: options.Backlog, setup: options.PacedSetup, target: options.Target) -> None:
+def backlog(
+    workload: options.Backlog,
+    setup: options.PacedSetup,
+    target: options.Target,
+    command: Command | None,
+) -> None:
     """Time to answer a queue of requests whose prefixes are on disk."""
-    from kvtier.bench.workloads.backlog import run
+    from kvtier.bench.workloads.backlog import run, run_own
 
-    run(workload, setup, target)
+    if command:
+        run_own(workload, setup, command)
+    else:
+        run(workload, setup, target)
 
 
 @_command
-def no_reuse(workload: options.NoReuse, setup: options.PacedSetup) -> None:
+def no_reuse(workload: options.NoReuse, setup: options.PacedSetup, command: Command | None) -> None:
     """Throughput when no prompt repeats, against an engine without a connector."""
-    from kvtier.bench.workloads.no_reuse import run
+    from kvtier.bench.workloads.no_reuse import run, run_own
 
-    run(workload, setup)
+    if command:
+        run_own(workload, setup, command)
+    else:
+        run(workload, setup)
 
 
 @_command
-def slow_disk(workload: options.SlowDisk, setup: options.PacedSetup) -> None:
+def slow_disk(
+    workload: options.SlowDisk, setup: options.PacedSetup, command: Command | None
+) -> None:
     """Latency when the disk is slower than prefill, against an engine without a connector."""
-    from kvtier.bench.workloads.slow_disk import run
+    from kvtier.bench.workloads.slow_disk import run, run_own
 
-    run(workload, setup)
+    if command:
+        run_own(workload, setup, command)
+    else:
+        run(workload, setup)
 
 
 @_command

@@ -1,22 +1,18 @@
-import itertools
 import json
 import os
-import shutil
 import signal
-import sys
 import uuid
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
 from kvtier.autostart import ensure_server, with_socket
+from kvtier.bench.vllm_flags import CONNECTOR_FLAG, config_file_with, locate
 from kvtier.cli.flags import with_settings
 from kvtier.errors import UserError
 from kvtier.settings import Settings, load_settings, to_environment
 
-_FLAG = "--kv-transfer-config"
 _OURS = {"kv_connector": "KVTierConnector", "kv_connector_module_path": "kvtier.vllm"}
 
 
@@ -26,10 +22,7 @@ def run(
     settings: Settings,
 ) -> None:
     """Run vLLM with the cache wired in. The server ends when its last engine does."""
-    search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
-    program = shutil.which(command[0], path=search)
-    if program is None:
-        raise UserError(f"Cannot find {command[0]!r}: install it, or give its full path")
+    program = locate(command[0])
     arguments = wired(command)
     settings = load_settings(_our_keys(json.loads(arguments[-1])), to_environment(settings))
     settings = with_socket(msgspec.structs.replace(settings, autostart=True), uuid.uuid4().hex)
@@ -65,7 +58,7 @@ def wired(command: list[str]) -> list[str]:
             raise UserError(
                 "MultiConnector needs a list of connectors in kv_connector_extra_config.connectors"
             ) from None
-    return [*rest, _FLAG, json.dumps(config | {"kv_load_failure_policy": "recompute"})]
+    return [*rest, CONNECTOR_FLAG, json.dumps(config | {"kv_load_failure_policy": "recompute"})]
 
 
 def _our_keys(config: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +80,7 @@ def _take_config(command: list[str]) -> tuple[list[str], dict[str, Any]]:
     for word in words:
         name, equals, value = word.partition("=")
         flag, *keys = name.split(".")
-        if flag.replace("_", "-") != _FLAG:
+        if flag.replace("_", "-") != CONNECTOR_FLAG:
             rest.append(word)
             continue
         value = value if equals else next(words, "")
@@ -98,9 +91,11 @@ def _take_config(command: list[str]) -> tuple[list[str], dict[str, Any]]:
         for key in reversed(keys):
             parsed = {key: parsed}
         if not isinstance(parsed, dict):
-            raise UserError(f"{_FLAG} must be a JSON object in quotes, not {value[:80]!r}")
+            raise UserError(f"{CONNECTOR_FLAG} must be a JSON object in quotes, not {value[:80]!r}")
         config = _merged(config, parsed)
-    _check_vllm_config_file(rest)
+    # Our flag would silently replace a connector that is named in vLLM's YAML file.
+    if path := config_file_with(rest, CONNECTOR_FLAG):
+        raise UserError(f"Move kv-transfer-config from {path!r} to the command line")
     return rest, config
 
 
@@ -108,13 +103,3 @@ def _merged(old: Any, new: Any) -> Any:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
-
-
-def _check_vllm_config_file(command: list[str]) -> None:
-    """Our flag would silently replace a connector that is named in vLLM's YAML file."""
-    words = [part for word in command for part in word.split("=", 1)]
-    for flag, path in itertools.pairwise(words):
-        if flag == "--config" and os.path.isfile(path):
-            text = Path(path).read_text(errors="replace").replace("_", "-")
-            if _FLAG.lstrip("-") in text:
-                raise UserError(f"Move kv-transfer-config from {path!r} to the command line")

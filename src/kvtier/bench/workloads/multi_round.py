@@ -3,12 +3,16 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, quantiles, stdev
 
 from kvtier.bench.client import Client
 from kvtier.bench.conversation import QUESTION_TOKENS, Conversation, reuse
 from kvtier.bench.options import MultiRound, PacedSetup, Target, positive_numbers
+from kvtier.bench.own import sizing
+from kvtier.bench.own.command import Command
+from kvtier.bench.own.session import OwnSession
 from kvtier.bench.results import Figure, Request, Run, first_token_times, summarise
 from kvtier.bench.session import ALL_SYSTEMS, Session, finish
 from kvtier.bench.systems import System, paced_engines
@@ -77,13 +81,24 @@ def run(workload: MultiRound, setup: PacedSetup, target: Target) -> None:
     longest += workload.num_rounds * (QUESTION_TOKENS + workload.answer_len) + 1
     total = longest * max(len(case.arrivals()) for case in cases)
 
-    async def measure(system: System, client: Client) -> AsyncIterator[Run]:
-        for case in cases:
-            system.forget()
-            yield await _measure(case, system, client)
-
     with Session("multi-round", workload, setup, target) as session:
-        session.run(ALL_SYSTEMS, paced_engines(setup, session.scratch, longest, total), measure)
+        engines = paced_engines(setup, session.scratch, longest, total)
+        session.run(ALL_SYSTEMS, engines, partial(_measure_cases, workload))
+
+
+def run_own(workload: MultiRound, setup: PacedSetup, command: Command) -> None:
+    # Mistakes show before an engine has taken its minutes to start.
+    schedules(workload if "time" in command.given else replace(workload, warmup=0))
+    with OwnSession("multi-round", workload, setup, command) as session:
+        session.compare(sizing.multi_round, _measure_cases)
+
+
+async def _measure_cases(
+    workload: MultiRound, system: System, client: Client
+) -> AsyncIterator[Run]:
+    for case in schedules(workload):
+        system.forget()
+        yield await _measure(case, system, client)
 
 
 async def _measure(schedule: Schedule, system: System, client: Client) -> Run:

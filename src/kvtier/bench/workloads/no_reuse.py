@@ -2,9 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 
 from kvtier.bench.client import Client
 from kvtier.bench.options import NoReuse, PacedSetup
+from kvtier.bench.own import sizing
+from kvtier.bench.own.command import Command
+from kvtier.bench.own.session import OwnSession
 from kvtier.bench.results import Run, summarise
 from kvtier.bench.session import Session, finish
 from kvtier.bench.systems import System, paced_engines
@@ -12,25 +16,31 @@ from kvtier.bench.text import fresh_text
 
 
 def run(workload: NoReuse, setup: PacedSetup) -> None:
-    async def measure(system: System, client: Client) -> AsyncIterator[Run]:
-        slots = asyncio.Semaphore(workload.concurrency)
-
-        async def tokens_served(prompt: str) -> int:
-            async with slots:
-                request, _ = await client.ask(prompt, workload.answer_len)
-            return 0 if request.error else request.prompt_tokens + request.output_tokens
-
-        speeds, before = [], system.counters()
-        client.begin("no reuse")
-        for _ in range(workload.repeats):
-            prompts = [fresh_text(workload.prompt_tokens) for _ in range(workload.prompts)]
-            start = client.now()
-            tokens = await asyncio.gather(*map(tokens_served, prompts))
-            speeds.append(sum(tokens) / (client.now() - start))
-        figures = summarise("median throughput", speeds, unit="tokens/s", better="higher")
-        yield finish(system, client, figures, system.counters() - before)
-
     longest = workload.prompt_tokens + workload.answer_len + 16
     with Session("no-reuse", workload, setup) as session:
         engines = paced_engines(setup, session.scratch, longest, longest)
-        session.run(["no-cache", "kvtier"], engines, measure)
+        session.run(["no-cache", "kvtier"], engines, partial(_measure, workload))
+
+
+def run_own(workload: NoReuse, setup: PacedSetup, command: Command) -> None:
+    with OwnSession("no-reuse", workload, setup, command) as session:
+        session.compare(sizing.no_reuse, _measure)
+
+
+async def _measure(workload: NoReuse, system: System, client: Client) -> AsyncIterator[Run]:
+    slots = asyncio.Semaphore(workload.concurrency)
+
+    async def tokens_served(prompt: str) -> int:
+        async with slots:
+            request, _ = await client.ask(prompt, workload.answer_len)
+        return 0 if request.error else request.prompt_tokens + request.output_tokens
+
+    speeds, before = [], system.counters()
+    client.begin("no reuse")
+    for _ in range(workload.repeats):
+        prompts = [fresh_text(workload.prompt_tokens) for _ in range(workload.prompts)]
+        start = client.now()
+        tokens = await asyncio.gather(*map(tokens_served, prompts))
+        speeds.append(sum(tokens) / (client.now() - start))
+    figures = summarise("median throughput", speeds, unit="tokens/s", better="higher")
+    yield finish(system, client, figures, system.counters() - before)

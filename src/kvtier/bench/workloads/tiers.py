@@ -2,14 +2,19 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kvtier.bench import hardware
+from kvtier.bench.client import Client
 from kvtier.bench.conversation import reuse
 from kvtier.bench.options import Tiers, TiersSetup
+from kvtier.bench.own import sizing
+from kvtier.bench.own.command import Command
+from kvtier.bench.own.session import OwnSession
 from kvtier.bench.processes import Engine, together
 from kvtier.bench.results import Request, Run, first_token_times, summarise
 from kvtier.bench.session import Session, finish
@@ -25,6 +30,35 @@ _QUIET_SECONDS = 0.2  # for the previous engine's threads to stop spinning
 
 
 def run(workload: Tiers, setup: TiersSetup, remote: str | None) -> None:
+    parts = _parts(workload, remote)
+    with Session("tiers", workload, setup) as session:
+        session.choose(SYSTEMS)
+        _run_hardware(parts, remote, session)
+        if "engine" in parts:
+            _run_engines(workload, setup, session)
+
+
+def run_own(workload: Tiers, setup: TiersSetup, remote: str | None, command: Command) -> None:
+    """One system after another, as two engines do not fit one device."""
+
+    async def measure(sized: Tiers, system: System, _: Client) -> AsyncIterator[Run]:
+        if system.ranks > 1:
+            # A device hit needs the rank that computed the prompt.
+            session.headers["X-data-parallel-rank"] = "0"
+        for run in await _take_turns(sized, [system], session):
+            yield run
+
+    if "parts" not in command.given:
+        workload = replace(workload, parts="engine")
+    parts = _parts(workload, remote)
+    if "engine" not in parts:
+        raise UserError("only the engine part runs a command: add it to --parts")
+    with OwnSession("tiers", workload, setup, command) as session:
+        _run_hardware(parts, remote, session)
+        session.compare(sizing.tiers, measure)
+
+
+def _parts(workload: Tiers, remote: str | None) -> set[str]:
     parts = set(workload.parts.split(","))
     if not parts <= {"hardware", "engine"}:
         raise UserError(
@@ -32,16 +66,16 @@ def run(workload: Tiers, setup: TiersSetup, remote: str | None) -> None:
         )
     if remote and "hardware" not in parts:
         raise UserError("--remote is measured by the hardware part: add that to --parts")
-    with Session("tiers", workload, setup) as session:
-        session.choose(SYSTEMS)
-        # The rest of the URL may hold a password.
-        session.results.settings["remote"] = remote and remote.partition(":")[0]
-        if "hardware" in parts:
-            with session.disk_folder() as folder:
-                figures = hardware.measure(Path(folder), remote, session.progress)
-            session.add(Run("kvtier", "hardware", figures))
-        if "engine" in parts:
-            _run_engines(workload, setup, session)
+    return parts
+
+
+def _run_hardware(parts: set[str], remote: str | None, session: Session) -> None:
+    # The rest of the URL may hold a password.
+    session.results.settings["remote"] = remote and remote.partition(":")[0]
+    if "hardware" in parts:
+        with session.disk_folder() as folder:
+            figures = hardware.measure(Path(folder), remote, session.progress)
+        session.add(Run("kvtier", "hardware", figures))
 
 
 def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:

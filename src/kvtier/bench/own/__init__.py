@@ -1,0 +1,1 @@
+"""`kvtier bench WORKLOAD -- vllm serve ...`: the workloads on a user's own engine."""

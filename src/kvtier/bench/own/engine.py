@@ -1,0 +1,41 @@
+"""The user's command as a process."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kvtier.bench.own.command import DEVICE_FLAG, Command
+from kvtier.bench.processes import HOST, VLLM_ENV, BaseEngine, free_port
+from kvtier.bench.systems import EngineFactory
+from kvtier.bench.vllm_flags import CONNECTOR_FLAG
+
+# These describe the engine. Other KVTIER_* variables may name a production cache.
+_ENGINE_VARIABLES = ("KVTIER_WEIGHTS_ID", "KVTIER_COPY_PATH")
+
+
+def own_engines(command: Command, device: int | None) -> EngineFactory:
+    """Our flags come last, so they override the command's and those of its --config file."""
+
+    def make(
+        name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
+    ) -> BaseEngine:
+        port = free_port()
+        words = [*command.words, "--host", HOST, "--port", str(port)]
+        words.append("--enable-prompt-tokens-details")
+        if device:
+            words += [DEVICE_FLAG, str(device)]
+        if connector:
+            # As `kvtier run` sets it. Without it, a peer's failed load would fail its request.
+            config = {**connector, "kv_load_failure_policy": "recompute"}
+            words += [CONNECTOR_FLAG, json.dumps(config)]
+        variables = VLLM_ENV | dict(env)
+        if name == "kvtier":
+            variables |= {key: os.environ[key] for key in _ENGINE_VARIABLES if key in os.environ}
+        engine = BaseEngine(words, port, log, variables)
+        if command.api_key:
+            engine.headers = {"Authorization": f"Bearer {command.api_key}"}
+        return engine
+
+    return make
