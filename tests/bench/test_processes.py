@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.bench.processes import Metrics, Process, free_port, together, wait_until
+from kvtier.bench.processes import CacheServer, Metrics, Process, free_port, together, wait_until
 from kvtier.errors import UserError
 
 
@@ -57,3 +57,10 @@ def test_metrics_sum_over_other_labels():
     )
     assert metrics.by("t_total", "s") == {"ram": 3, "x": 4}
     assert metrics.total("t_total", e="a") == 5
+
+
+def test_waiting_for_an_engine_in_trouble_fails_with_its_reason(tmp_path):
+    server = CacheServer(socket=tmp_path / "socket", log=tmp_path / "log")
+    server.status = lambda: {"engines": [{"ready": False, "trouble": "no such layout"}]}
+    with pytest.raises(UserError, match="without the cache: no such layout"):
+        server.wait_for_engines()
