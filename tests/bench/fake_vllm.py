@@ -73,6 +73,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply("no such model, or too long", 400)
         if SETTINGS.get("hangs") == CONNECTOR:
             time.sleep(600)
+        if SETTINGS.get("dies_at") == tokens:
+            os._exit(9)
         usage = {"prompt_tokens": tokens, "completion_tokens": body["max_tokens"]}
         choice = {"text": " the" * body["max_tokens"], "finish_reason": "length"}
         return self.reply(f"data: {json.dumps({'choices': [choice], 'usage': usage})}\n\n")

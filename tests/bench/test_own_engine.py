@@ -152,6 +152,12 @@ def test_a_peer_that_cannot_start_fails_the_command_only_if_it_was_named(bench, 
     assert "hf_abc" not in bench.written() + outcome.output + str(outcome.exception)
 
 
+def test_a_run_ends_when_its_engine_dies(bench):
+    options = "multi-round --systems no-cache --qps 20 --time 9000"
+    options += " --shared-system-prompt 0 --user-history-prompt 1000"
+    assert "ended with status 9" in str(bench.run(options, dies_at=1016).exception)
+
+
 def test_a_command_that_cannot_start_is_tried_once(bench):
     error = bench.run(QUICK, "--hf-token hf_abc", fails="none").exception
     assert isinstance(error, UserError)

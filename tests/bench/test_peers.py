@@ -57,10 +57,10 @@ def test_offloading_may_not_fill_the_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     peer = systems.Offloading("peer", Plain(url="", model=""), tmp_path, disk_size=300)
     usage.free = 700
-    peer.check()
+    peer.check_quota()
     usage.free = 699
     with pytest.raises(UserError, match="outgrew --disk-size"):
-        peer.check()
+        peer.check_quota()
 
 
 @pytest.mark.parametrize(("on_cpu", "mode"), [(True, "engine_driven"), (False, "lmcache_driven")])

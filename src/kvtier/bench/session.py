@@ -106,6 +106,9 @@ class Session:
         self.say(self.results.errors[-1])
         self._save()
 
+    def check(self, system: System) -> None:
+        """Called after each request, to raise if the run must not go on."""
+
     def hide_secrets(self, text: str) -> str:
         return text
 
@@ -215,7 +218,7 @@ class Session:
     @asynccontextmanager
     async def client(self, system: System) -> AsyncIterator[Client]:
         def progress(text: str) -> None:
-            system.check()
+            self.check(system)
             self.progress(f"{system.name}, {text}")
 
         async with aiohttp.ClientSession(

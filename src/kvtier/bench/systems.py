@@ -74,9 +74,6 @@ class System:
         self.processes: list[Process] = []
         self.ranks = 1  # data-parallel, in each engine
 
-    def check(self) -> None:
-        """Raise if the run must not go on."""
-
     def wait_until_connected(self) -> None:
         """Wait for what a process's health check does not cover."""
 
@@ -175,8 +172,8 @@ class Offloading(Plain):
         super().__init__(name, engine)
         self._disk, self._least_free = disk, shutil.disk_usage(disk).free - disk_size
 
-    def check(self) -> None:
-        """It has no quota, and would fill the disk."""
+    def check_quota(self) -> None:
+        """It has none of its own, and would fill the disk."""
         if shutil.disk_usage(self._disk).free < self._least_free:
             raise UserError("its files outgrew --disk-size: raise that, or lower --device")
 

@@ -81,6 +81,13 @@ class OwnSession(Session, Generic[W]):
                     if later := self._start_later(name, running):
                         self.measure(later, measure_sized)
 
+    def check(self, system: System) -> None:
+        # A run may be hours long, so it does not go on asking an engine that has died.
+        for process in system.processes:
+            process.check_alive()
+        if isinstance(system, systems.Offloading):
+            system.check_quota()
+
     def hide_secrets(self, text: str) -> str:
         return self._command.hide_secrets(text)
 
@@ -160,6 +167,8 @@ class OwnSession(Session, Generic[W]):
         self.results.settings |= values
         flags = [f"{flag_name(name)} {values[name]}" for name in vars(self._workload)]
         flags += [f"--ram {_typed(self.setup.ram)}", f"--disk-size {_typed(self.setup.disk_size)}"]
+        if "device" in self._command.given:
+            flags.append(f"--device {_typed(self.setup.device)}")
         self.note(
             f"The engine takes {shape.max_tokens:,} tokens in a request, holds "
             f"{shape.device_tokens:,} on the device, and computes {self.pace.prefill_speed:,.0f} "

@@ -120,7 +120,10 @@ async def _measure(schedule: Schedule, system: System, client: Client) -> Run:
 
     client.begin(f"{schedule.users} users at {schedule.qps:g} requests/s")
     users = asyncio.gather(*(converse(n, *due) for n, due in enumerate(schedule.arrivals())))
-    await asyncio.sleep(schedule.warmup)
+    # An error that ends the run does not wait for the warm-up.
+    await asyncio.wait([users], timeout=schedule.warmup)
+    if users.done():
+        users.result()
     before = await asyncio.to_thread(system.counters)
     await users
     seconds = max(client.now(), workload.time) - schedule.warmup
