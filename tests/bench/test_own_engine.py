@@ -86,6 +86,7 @@ def test_every_system_gets_the_command_and_the_same_sizes(bench, monkeypatch):
     for launch in launches:
         assert " ".join(launch["words"]).startswith(f"serve m {flags} --host 127.0.0.1 --port ")
         assert launch["env"]["VLLM_NO_USAGE_STATS"] == "1"
+        assert launch["env"]["VLLM_CPU_NUM_OF_RESERVED_CPU"] == "1"
         assert not launch["crowded"]
     assert {name for name in ours["env"] if name.startswith("KVTIER_")} == {
         "KVTIER_WEIGHTS_ID",

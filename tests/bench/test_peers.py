@@ -18,8 +18,7 @@ def test_vllm_builds_its_tiers_from_our_configuration(tmp_path):
     from vllm.config import KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading import config as translation
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
-    from vllm.v1.kv_cache_interface import FullAttentionSpec
+    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
     from vllm.v1.kv_offload.factory import OffloadingSpecFactory
 
     from tests.vllm.rig import write_model
@@ -36,7 +35,7 @@ def test_vllm_builds_its_tiers_from_our_configuration(tmp_path):
     ).create_engine_config()
     engine.cache_config.kv_cache_layout = "LBNHC"
     layer = FullAttentionSpec(block_size=128, num_kv_heads=1, head_size=64, dtype=torch.float16)
-    [cache] = get_kv_cache_configs(engine, [{"layer": layer}], [1 << 20])
+    cache = KVCacheConfig(32, [], [KVCacheGroupSpec(["layer"], layer)])
     spec = OffloadingSpecFactory.create_spec(translation.build_offloading_config(engine, cache))
     assert spec.kv_bytes_per_chunk == 2 * layer.page_size_bytes  # 256 tokens
     assert spec.num_chunks * spec.kv_bytes_per_chunk == 4 << 20

@@ -51,6 +51,20 @@ def test_a_death_at_start_shows_the_log_and_ends_the_others(tmp_path):
     wait_for_child_to_end(tmp_path)
 
 
+def test_a_killed_process_leaves_no_shared_memory(tmp_path):
+    script = "from multiprocessing.shared_memory import SharedMemory; import time; "
+    script += "memory = SharedMemory(create=True, size=1); print(memory.name); time.sleep(600)"
+    log = tmp_path / "log"
+    process = Process([sys.executable, "-uc", script], free_port(), log).start()
+    try:
+        wait_until(lambda: log.read_text().endswith("\n"), "the memory's name")
+        memory = Path("/dev/shm", log.read_text().strip())
+        assert memory.exists()
+    finally:
+        process.kill()
+    assert not memory.exists()
+
+
 def test_metrics_sum_over_other_labels():
     metrics = Metrics(
         't_total{e="a",s="ram"} 1\nt_total{e="b",s="ram"} 2\nt_total{e="a",s="x"} 4\n'

@@ -33,6 +33,7 @@ _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # likely to take a port in the meantime.
 _PORTS = range(10_000, 29_000)
 _ports = chain(_PORTS[(_first := random.randrange(len(_PORTS))) :], _PORTS[:_first])
+_TRACKER_SECONDS = 30
 
 VLLM_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -80,18 +81,33 @@ def wait_until(condition: Callable[[], object], what: str, timeout: float = 120)
         time.sleep(0.05)
 
 
-def _kill_session(leader: int) -> bool:
-    """Whether nothing was left to kill. A session also holds children with groups of their own."""
-    empty = True
+def _members(leader: int) -> list[int]:
+    """The live processes of a session, which also holds children with groups of their own."""
+    members = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError):
             fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
             state, session, threads = fields[0], int(fields[3]), int(fields[17])
             # A zombie keeps its memory, on a GPU too, until its last thread has ended.
             if session == leader and (state != b"Z" or threads > 1):
-                os.kill(int(pid), signal.SIGKILL)
-                empty = False
-    return empty
+                members.append(int(pid))
+    return members
+
+
+def _kill_session(leader: int, name: str) -> None:
+    # Python's resource tracker removes the others' files in /dev/shm, and then ends by itself.
+    spared_until = time.monotonic() + _TRACKER_SECONDS
+
+    def is_empty() -> bool:
+        members = _members(leader)
+        for pid in members:
+            with suppress(OSError):
+                is_tracker = b"resource_tracker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+                if not is_tracker or time.monotonic() > spared_until:
+                    os.kill(pid, signal.SIGKILL)
+        return not members
+
+    wait_until(is_empty, f"the processes of {name} to end", 600)
 
 
 class Process:
@@ -169,9 +185,7 @@ class Process:
         with interrupts.held():
             if child := self._child:
                 self._child = None
-                with suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                wait_until(lambda: _kill_session(child.pid), f"{self.log.stem} to end", 600)
+                _kill_session(child.pid, self.log.stem)
                 child.wait()
 
     def call(self, path: str, method: str = "GET", timeout: float = 120) -> str:

@@ -13,9 +13,11 @@ from kvtier.bench.vllm_flags import CONNECTOR_FLAG
 
 # These describe the engine. Other KVTIER_* variables may name a production cache.
 _ENGINE_VARIABLES = ("KVTIER_WEIGHTS_ID", "KVTIER_COPY_PATH")
+# On a CPU, vLLM would compute on fewer cores with a connector than without.
+_SPARE_CORES = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 
 
-def own_engines(command: Command, device: int | None) -> EngineFactory:
+def own_engines(command: Command, device: int | None, scratch: Path) -> EngineFactory:
     """Our flags come last, so they override the command's and those of its --config file."""
 
     def make(
@@ -30,7 +32,8 @@ def own_engines(command: Command, device: int | None) -> EngineFactory:
             # As `kvtier run` sets it. Without it, a peer's failed load would fail its request.
             config = {**connector, "kv_load_failure_policy": "recompute"}
             words += [CONNECTOR_FLAG, json.dumps(config)]
-        variables = VLLM_ENV | dict(env)
+        variables = VLLM_ENV | {_SPARE_CORES: os.environ.get(_SPARE_CORES, "1"), **env}
+        variables["VLLM_RPC_BASE_PATH"] = str(scratch)  # vLLM leaves its sockets behind
         if name == "kvtier":
             variables |= {key: os.environ[key] for key in _ENGINE_VARIABLES if key in os.environ}
         engine = BaseEngine(words, port, log, variables)

@@ -47,13 +47,12 @@ class OwnSession(Session, Generic[W]):
         self._names = self.choose(("no-cache", "kvtier", *(() if no_peers else PEERS)))
         self.check_disk(self._names)
         systems.split_flags(setup.serve_flags)  # a mistake shows now, not after the first system
-        device = setup.device if "device" in command.given else None
-        self._engines = own_engines(command, device)
+        self._device = setup.device if "device" in command.given else None
         self._start_seconds = 0.0
         self.results.paced = False
         for name in ("prefill_speed", "bytes_per_token"):
             self.results.settings.pop(name, None)
-        self.results.settings |= {"device": device, "command": command.shown}
+        self.results.settings |= {"device": self._device, "command": command.shown}
         # Every system then does the same work, and an answer's text has all of its tokens.
         self.request_fields = {"ignore_eos": True, "skip_special_tokens": False}
         if command.api_key:
@@ -96,7 +95,8 @@ class OwnSession(Session, Generic[W]):
         # The model's files and kernels are cached after the first start.
         timeout = 600 + 3 * self._start_seconds if shape else _FIRST_START_SECONDS
         with self.disk_folder() as disk:
-            system = self.build(name, self._engines, disk, shape=shape)
+            engines = own_engines(self._command, self._device, self.scratch)
+            system = self.build(name, engines, disk, shape=shape)
             [engine] = system.engines
             self.say(f"Starting {name}, with its log in {engine.log}")
             self.progress(f"{name}: waiting for its processes")
@@ -167,8 +167,8 @@ class OwnSession(Session, Generic[W]):
         self.results.settings |= values
         flags = [f"{flag_name(name)} {values[name]}" for name in vars(self._workload)]
         flags += [f"--ram {_typed(self.setup.ram)}", f"--disk-size {_typed(self.setup.disk_size)}"]
-        if "device" in self._command.given:
-            flags.append(f"--device {_typed(self.setup.device)}")
+        if self._device:
+            flags.append(f"--device {_typed(self._device)}")
         self.note(
             f"The engine takes {shape.max_tokens:,} tokens in a request, holds "
             f"{shape.device_tokens:,} on the device, and computes {self.pace.prefill_speed:,.0f} "
