@@ -81,12 +81,12 @@ class Session:
         with self._signals, interrupts.held():
             if interrupts.caught():
                 self.results.notes.append("The run was interrupted: these are the results so far")
+            with self._exit:
+                if self.results.runs:
+                    self._save()  # a signal may have cut the last one short
             with suppress(OSError):  # after SIGHUP there may be no terminal to write to
                 self._status.stop()
-            self._exit.close()
-            if self.results.runs:
-                self._save()  # a signal may have cut the last one short
-                with suppress(OSError):
+                if self.results.runs:
                     self._sum_up()
         failed = [r.error for run in self.results.runs for r in run.requests if r.error]
         problems = [f"{len(failed)} requests failed, the first with {failed[0]}"] if failed else []
