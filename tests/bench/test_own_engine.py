@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -244,11 +245,11 @@ def check_clean_exit(bench, child, number):
 
 
 @pytest.mark.e2e
-def test_real_vllm_is_measured_with_kvtier(bench, monkeypatch):
+def test_real_vllm_is_measured_with_and_without_kvtier(bench, monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
-    options = "tiers --repeats 1 --systems kvtier --device 120MB --ram 200MB --disk-size 500MB"
+    options = "tiers --repeats 1 --device 120MB --ram 200MB --disk-size 500MB"
     options += f" --output {bench.output} --disk-dir {bench.disk}"
     command = f"vllm serve {SMOLLM} --dtype float32 --enforce-eager --max_model_len=1024"
     command += " --served-model-name small --api-key sesame"
@@ -256,7 +257,8 @@ def test_real_vllm_is_measured_with_kvtier(bench, monkeypatch):
     assert outcome.exit_code == 0, outcome.exception
     results = load(bench.output)
     assert results.settings["prompt_tokens"] == 513  # a quarter of the device, in whole chunks
-    sources = {run.case: run.sources for run in results.runs}
+    sources = {run.case: run.sources for run in results.runs if run.system == "kvtier"}
     assert (sources["RAM"]["ram"], sources["disk"]["disk"]) == (512, 512)
+    assert re.search(r"\ntiers\nkvtier is .* no cache .*\(RAM\)\n", outcome.output)
     assert any("this engine runs on a CPU" in note for note in results.notes)
     assert "sesame" not in bench.written()
