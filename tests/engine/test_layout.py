@@ -75,7 +75,7 @@ def test_blocks_arrive_whole_and_nothing_else_changes(shape, sources, targets, s
         pieces = [Piece(0, bytes(16), blocks[:3]), Piece(0, bytes(16), blocks[3:])]
         copies = layout_of(views).plan(pieces, [slot + 7, 0], pool.ctypes.data)
         path = Cpu().open("batch")
-        copier = Copier(dict.fromkeys(copies.sizes.tolist(), (path,)), to_device, 1)
+        copier = Copier(Cpu(), dict.fromkeys(copies.sizes.tolist(), (path,)), to_device)
         for batch in copier.submit(copies, NO_FENCE, lambda pool: pool > 0):
             batch.result()
         copier.stop()

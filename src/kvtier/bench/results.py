@@ -1,6 +1,7 @@
 """What a benchmark found, and its JSON and CSV files."""
 
 import csv
+import os
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -118,7 +119,7 @@ def conclusions(results: Results) -> list[str]:
 
 def load(path: Path) -> Results:
     """Read a results.json, given the file or its folder."""
-    path = path / "results.json" if path.is_dir() else path
+    path = path / "results.json" if os.path.isdir(path) else path
     try:
         return msgspec.json.decode(path.read_bytes(), type=Results)
     except (OSError, msgspec.DecodeError) as error:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kvtier import protocol
 from kvtier.client import RETRY_SECONDS, Client, Lost, wait_for
 from kvtier.engine.copiers.base import Fence
-from kvtier.engine.copiers.copier import BATCH_BYTES, Copier
+from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.layout import Layout
 from kvtier.engine.pool import MappedPool, Pools
 from kvtier.wire import Wire
@@ -160,7 +160,7 @@ class Lane:
         for count in range(most):
             piece = job.transfer.pieces[job.granted + count]
             size += len(piece.blocks) * self._layout.block_bytes[piece.group]
-            if count and size > BATCH_BYTES:
+            if count and size > self._copier.batch_bytes:
                 return count
         return most
 

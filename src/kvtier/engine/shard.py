@@ -57,8 +57,8 @@ class Shard:
         self._device = device
         self._pools = Pools(device)
         copiers = (
-            Copier(choice.stores, to_device=False, overlap=device.overlap),
-            Copier(choice.loads, to_device=True, overlap=device.overlap),
+            Copier(device, choice.stores, to_device=False),
+            Copier(device, choice.loads, to_device=True),
         )
         self._stores, self._loads = self._lanes = [
             Lane(socket, hello, layout, self._pools, copier, deadline) for copier in copiers

@@ -53,6 +53,7 @@ class Device(Protocol):
     name: str
     paths: tuple[str, ...]
     overlap: int  # batches in flight in each direction
+    batch_bytes: int
 
     def open(self, path: str) -> Path:
         """Compile and allocate all that the path will ever need."""

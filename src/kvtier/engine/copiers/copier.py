@@ -11,11 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.engine.copiers.base import MAX_BATCH_PAGES, CopyError, Fence, Path
+from kvtier.engine.copiers.base import MAX_BATCH_PAGES, CopyError, Device, Fence, Path
 from kvtier.engine.layout import Addresses, Copies
-
-# A quarter of what the server grants a lane, so that two batches wait while two run.
-BATCH_BYTES = 64 << 20
 
 Routes = Mapping[int, Sequence[Path]]  # for each page size, the paths that may copy it, best first
 IsLocked = Callable[[Addresses], NDArray[np.bool_]]
@@ -31,15 +28,16 @@ class _Batch(NamedTuple):
 class Copier:
     """One direction. Batches begin in the order of their submission."""
 
-    def __init__(self, routes: Routes, to_device: bool, overlap: int) -> None:
+    def __init__(self, device: Device, routes: Routes, to_device: bool) -> None:
+        self.batch_bytes = device.batch_bytes
         self._routes = routes
         self._to_device = to_device
         self._queue: SimpleQueue[tuple[_Batch, Fence, Future[None]] | None] = SimpleQueue()
-        self._began = [math.inf] * overlap
+        self._began = [math.inf] * device.overlap
         self._threads = [
             # Not an executor's: Python waits for those at exit, and one may hang for good.
             threading.Thread(target=self._run, args=(n,), name="kvtier-copy", daemon=True)
-            for n in range(overlap)
+            for n in range(device.overlap)
         ]
         for thread in self._threads:
             thread.start()
@@ -63,17 +61,21 @@ class Copier:
             thread.join()
 
     def _batches(self, copies: Copies, is_locked: IsLocked) -> Iterator[_Batch]:
-        for size in np.unique(copies.sizes).tolist():
-            left = np.flatnonzero(copies.sizes == size)
-            for path in self._routes[size]:
-                reached = is_locked(copies.pool[left]) | (not path.needs_locked)
-                for pages in _capped(left[reached], size):
-                    yield _Batch(path, copies.device[pages], copies.pool[pages], size)
-                left = left[~reached]
-                if not len(left):
-                    break
-            else:
-                raise CopyError("no exact path reaches memory that is not page-locked")
+        for size, (best, *others) in self._routes.items():
+            chosen = copies.sizes == size
+            device, pool = copies.device[chosen], copies.pool[chosen]
+            if best.needs_locked and (unlocked := ~is_locked(pool)).any():
+                if not others:
+                    raise CopyError("no exact path reaches memory that is not page-locked")
+                yield from self._capped(_Batch(others[0], device[unlocked], pool[unlocked], size))
+                device, pool = device[~unlocked], pool[~unlocked]
+            yield from self._capped(_Batch(best, device, pool, size))
+
+    def _capped(self, batch: _Batch) -> Iterator[_Batch]:
+        most = min(MAX_BATCH_PAGES, math.ceil(self.batch_bytes / batch.size))
+        for start in range(0, len(batch.pool), most):
+            pages = slice(start, start + most)
+            yield batch._replace(device=batch.device[pages], pool=batch.pool[pages])
 
     def _run(self, thread: int) -> None:
         while work := self._queue.get():
@@ -98,8 +100,3 @@ class Copier:
                 batch.path.store(batch.device, batch.pool, batch.size)
         finally:
             self._began[thread] = math.inf
-
-
-def _capped(pages: Addresses, size: int) -> list[Addresses]:
-    most = min(MAX_BATCH_PAGES, math.ceil(BATCH_BYTES / size))
-    return np.array_split(pages, math.ceil(len(pages) / most)) if len(pages) else []

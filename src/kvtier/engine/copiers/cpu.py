@@ -16,6 +16,7 @@ _POPULATE_BYTES = 8 << 20  # the engine cannot allocate memory while a call runs
 class Cpu:
     name = "the CPU"
     overlap = 1  # a second thread would take another core from the model
+    batch_bytes = 32 << 20  # small, so that the server's next grant comes before the copies run out
 
     def __init__(self) -> None:
         # numba comes with vLLM. Only `kvtier doctor` and `kvtier bench` can run without it.

@@ -183,7 +183,7 @@ class Trials:
         if path.needs_locked and self.unlocked:
             raise CopyError(f"host memory cannot be page-locked: {self.unlocked}")
         routes = {size: [path] for size in np.unique(copies.sizes).tolist()}
-        copier, fence = Copier(routes, to_device, self._device.overlap), self._device.fence()
+        copier, fence = Copier(self._device, routes, to_device), self._device.fence()
         fence.wait()
         began = time.perf_counter()
         futures = copier.submit(copies, fence, lambda pool: np.ones(len(pool), bool))
