@@ -4,6 +4,7 @@ It installs nothing and needs no network. Each step is a process of its own with
 driver that crashes or hangs still leaves a result. With no GPU, it rehearses on the CPU.
 """
 
+import ctypes
 import json
 import os
 import platform
@@ -13,6 +14,7 @@ import sys
 import threading
 import time
 import zipfile
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,8 +22,9 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".wheels" / f"{sys.version_info[0]}.{sys.version_info[1]}-{platform.machine()}"
-SECONDS = 450  # for all steps
+SECONDS = 440  # for all steps
 GRACE_SECONDS = 5
+PR_SET_CHILD_SUBREAPER = 36
 PACKAGES = ("torch", "triton", "cuda-bindings", "numba", "numpy", "vllm")
 TESTS = ["-m", "pytest", "tests/gpu", "-v", "--tb=short", "--no-header", "-p", "no:cacheprovider"]
 
@@ -30,8 +33,10 @@ def main(result_file: Path) -> int:
     result: dict[str, Any] = {"machine": machine(), "steps": []}
     save(result, result_file)  # a path that cannot be written shows before the minutes are spent
     deadline = time.monotonic() + SECONDS
-    with TemporaryDirectory(prefix="kvtier-gpu-") as folder:
-        environment = with_packages(Path(folder, "packages"))
+    # A step that crashes leaves its servers to us, and their files in our folder.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    with TemporaryDirectory(prefix="kvtier-gpu-", dir="/tmp") as folder:
+        environment = with_packages(Path(folder, "packages")) | {"TMPDIR": folder}
         measured = Path(folder, "measured.json")
         # torch then maps its memory piece by piece into one range, as vLLM 0.35 does its KV.
         mapped = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -42,7 +47,10 @@ def main(result_file: Path) -> int:
             ("measurements", ["-m", "kvtier.bench.gpu", str(measured)], {}, SECONDS),
         ):
             seconds = min(seconds, int(deadline - time.monotonic()))
-            result["steps"].append(run_step(name, arguments, environment | variables, seconds))
+            try:
+                result["steps"].append(run_step(name, arguments, environment | variables, seconds))
+            finally:
+                kill_children()
             if measured.exists():
                 result = json.loads(measured.read_text()) | result
             save(result, result_file)
@@ -100,8 +108,17 @@ def run_step(
     finally:
         reader.join(GRACE_SECONDS)
         process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)  # only then are its servers our children
     took = round(time.monotonic() - began)
     return {"name": name, "outcome": outcome, "seconds": took, "output": lines}
+
+
+def kill_children() -> None:
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                os.kill(int(stat.parent.name), signal.SIGKILL)
 
 
 def machine() -> dict[str, str]:
@@ -131,7 +148,9 @@ def save(result: dict[str, Any], file: Path) -> None:
 
 
 def summary(result: dict[str, Any]) -> list[str]:
-    lines = ["", *(f"{step['name']}: {step['outcome']}" for step in result["steps"]), ""]
+    lines = ["", *(f"{step['name']}: {step['outcome']}" for step in result["steps"])]
+    output = (line for step in result["steps"] for line in step["output"])
+    lines += [*dict.fromkeys(line for line in output if line.startswith("SKIPPED")), ""]
     if "device" in result:
         lines.append(
             f"On {result['device']}:"

@@ -12,9 +12,16 @@ import pytest
 
 from kvtier.bench.gpu.targets import judge
 from kvtier.bench.results import Figure
+from tests.support.servers import until
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = runpy.run_path(ROOT / "scripts/gpu.py")
+CRASHING_STEP = """
+import os, subprocess
+server = subprocess.Popen(["sleep", "600"], start_new_session=True, stdout=-3, stderr=-3)
+print(server.pid, flush=True)
+os.kill(os.getpid(), 9)
+"""
 
 
 @pytest.mark.e2e
@@ -46,6 +53,19 @@ def test_a_step_that_crashes_or_hangs_is_recorded(program, seconds, outcome):
     assert SCRIPT["run_step"]("step", ["-c", program], os.environ, seconds)["outcome"] == outcome
 
 
+def test_a_step_that_crashes_leaves_a_result_and_no_server(tmp_path):
+    (tmp_path / "crash.py").write_text(CRASHING_STEP)
+    program = "import sys; sys.path.insert(0, 'scripts'); import gpu; run = gpu.run_step;"
+    program += (
+        f"gpu.run_step = lambda name, _, *rest: run(name, [{str(tmp_path / 'crash.py')!r}], *rest);"
+    )
+    program += f"sys.exit(gpu.main(gpu.Path({str(tmp_path / 'result.json')!r})))"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 1
+    for step in json.loads((tmp_path / "result.json").read_text())["steps"]:
+        assert step["outcome"] == "failed with status -9"
+        until(lambda pid=step["output"][0]: not Path("/proc", pid, "exe").exists())
+
+
 def test_carried_wheels_are_used_without_being_installed(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "carried-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("carried.py", "")
@@ -61,7 +81,8 @@ def test_carried_wheels_are_used_without_being_installed(tmp_path, monkeypatch):
 def test_each_target_is_judged_by_its_worst_figure():
     ratios = {f"{way}, {n} pages": 0.95 for way in ("load", "store") for n in ("8 KiB", "64 KiB")}
     ratios |= {"load, mixed pages": 0.8, "store, mixed pages": 0.7}
-    ratios |= {"model speed, small": 0.99, "model speed, large": 0.96}
+    ratios |= {f"model speed beside copies, {n} pages": 0.99 for n in ("8 KiB", "mixed")}
+    ratios |= {"model speed beside copies, 64 KiB pages": 0.96}
     figures = [Figure(name, 10 * ratio, "", "higher", limit=10) for name, ratio in ratios.items()]
     verdicts = judge([*figures, Figure("self-test", 1.5, "s", "lower")])
     assert [(verdict.measured, verdict.met) for verdict in verdicts] == [
@@ -70,3 +91,4 @@ def test_each_target_is_judged_by_its_worst_figure():
         ("4.0% slower", False),
         ("1.50 s", True),
     ]
+    assert {(v.measured, v.met) for v in judge(figures[:1])} == {("not measured", False)}

@@ -98,6 +98,12 @@ class Client:
             log.warning("kvtier: the server at %r is back", self.path)
         return messages
 
+    def stay_connected(self) -> None:
+        """In place of `poll`, for a client that has only its hello to say."""
+        self.poll()
+        if self.wire is not None:
+            self.wire.drop_fd()
+
     def close(self) -> None:
         self._before_close()
         if self.wire is not None:

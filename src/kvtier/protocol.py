@@ -143,8 +143,6 @@ class End(Message):
 class Withdraw(Message):
     """It will copy no more on this connection. A copy that hangs may still use its slots."""
 
-    trouble: Name
-
 
 # From anyone.
 

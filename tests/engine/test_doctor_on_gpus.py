@@ -36,7 +36,8 @@ def test_every_path_is_tried_on_every_gpu_with_every_kind_of_page(examine):
 
 
 def test_a_fault_is_named_with_its_gpu_and_path_and_the_rest_is_still_tried(examine):
-    one_path, all_paths, no_kernel = LateGpu(kernels=True), LateGpu("hip"), LateGpu()
+    one_path, all_paths, no_kernel = LateGpu(kernels=True), LateGpu(), LateGpu(kernels=True)
+    no_kernel.uses_host_pointers = False
     one_path.fault = lambda b: "wrong" if (b.path, b.pages[0][2]) == ("kernel", 8448) else None
     all_paths.fault = lambda batch: "error"
     lines = examine(one_path, None, all_paths, no_kernel)
@@ -46,6 +47,7 @@ def test_a_fault_is_named_with_its_gpu_and_path_and_the_rest_is_still_tried(exam
         f"FAIL GPU {all_paths.index} (late double), plain:",
         f"FAIL GPU {all_paths.index} (late double), batch:",
         f"FAIL GPU {all_paths.index} (late double): no path is exact",
+        f"warn GPU {no_kernel.index} (late double), batch: cannot be used",
         f"warn GPU {no_kernel.index} (late double), kernel: cannot be used",
     ]
     problems = [line for line in lines if not line.startswith("ok")]

@@ -21,7 +21,6 @@ PATHS = [
     ("cuda", "batch"),
     ("cuda", "kernel"),
     ("cuda", "plain"),
-    ("hip", "batch"),
     ("hip", "plain"),
 ]
 every_path = pytest.mark.parametrize(("vendor", "path"), PATHS)
@@ -48,6 +47,11 @@ def round_trip_is_exact(kv, engine):
     return stored == loaded == 4 and np.array_equal(kv.read(), expected)
 
 
+def engines_of(server, engine):
+    engine.client.poll()  # which reconnects its scheduler
+    return server.status()["engines"]
+
+
 def finish(engine, transfer):
     engine.shard.start([transfer])
     finished = []
@@ -63,6 +67,14 @@ def test_copies_follow_the_models_work_in_batches_of_one_size(lab, server, make_
     assert {batch.path for batch in batches} == {path}
     assert all(len({size for *_, size in batch.pages}) == 1 for batch in batches)
     assert len({batch.stream for batch in batches}) == 2
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "hip"])
+def test_the_model_may_run_on_the_default_stream(lab, server, make_kv, vendor):
+    kv = make_kv(vendor)
+    engine = kv.engine(lab)
+    kv.gpu.model_stream = 0
+    assert round_trip_is_exact(kv, engine)
 
 
 def remove_the_fence(patch):
@@ -120,13 +132,13 @@ def test_batches_are_capped(lab, server, make_kv, path):
     assert sum(counts) == 12_800 and max(counts) <= MAX_BATCH_PAGES
 
 
-def test_a_second_batch_is_queued_while_the_first_runs_and_no_third(lab, server, make_kv):
+def test_a_second_batch_is_queued_while_the_first_runs(lab, server, make_kv):
     kv = make_kv(sizes=(4096, 512, 64))
     engine = kv.engine(lab, copy_path="batch")
     kv.gpu.fault = lambda batch: "hang"
     engine.shard.start([Store(1, 0, engine.pieces(LINKS, None))])
     until(lambda: len(kv.gpu.batches) == 2 and kv.gpu.hanging.is_set())
-    assert server.status()["pins"] == 4 and len(kv.gpu.batches) == 2
+    assert len({batch.stream for batch in kv.gpu.batches}) == 1  # so they end in turn
     kv.gpu.released.set()
     until(lambda: server.status()["tiers"]["ram"]["chunks"] == 4)
 
@@ -205,10 +217,14 @@ def test_a_hung_copy_fails_its_job_and_keeps_its_slots_until_it_ends(
     assert "serves without the cache. In shard 0: a copy has hung" in shown
     assert engine.look_up(LINKS).hit == engine.load(LINKS) == engine.store(links_of("b", 1)) == 0
     assert server.status()["pins"] == 4
+    neighbour = make_kv().engine(lab)
+    assert neighbour.store(links) == neighbour.load(links) == 4  # the chunks are not held up
+    neighbour.close()
+    chunks = server.status()["tiers"]["ram"]["chunks"]
 
     kv.gpu.released.set()
     until(lambda: server.status()["engines"][0]["ready"] and not server.status()["pins"])
-    assert server.status()["tiers"]["ram"]["chunks"] == 4  # a late store does not count
+    assert server.status()["tiers"]["ram"]["chunks"] == chunks  # a late store does not count
     until(lambda: round_trip_is_exact(kv, engine))
 
 
@@ -230,27 +246,31 @@ def test_a_dead_servers_pool_stays_mapped_until_its_copies_end(lab, server, make
     kv.gpu.fault = lambda batch: "hang"
     engine.shard.start([Store(1, 0, engine.pieces(LINKS, None))])
     assert kv.gpu.hanging.wait(30)
+    first_pool = set(kv.gpu.registered)
     server.kill()
     until(engine.shard.take_finished)
-    assert kv.gpu.registered
+    server.start().wait()
+    until(lambda: any("hung" in each["trouble"] for each in engines_of(server, engine)))
+    assert first_pool <= kv.gpu.registered.keys()
     kv.gpu.released.set()
-    until(lambda: not kv.gpu.registered)
+    until(lambda: not first_pool & kv.gpu.registered.keys())
 
 
-def test_a_pool_that_appears_during_start_up_is_locked_only_once_steps_run(lab, server, make_kv):
+def test_no_pool_is_locked_or_unlocked_while_graphs_may_be_captured(lab, server, make_kv):
     kv = make_kv()
     engine = kv.engine(lab)
-    assert kv.gpu.registered
+    first_pool, pools = set(kv.gpu.registered), engine.shard._pools
     server.kill()
-    until(lambda: not kv.gpu.registered)
+    until(lambda: not pools._mapped)
     server.start().wait()
-    until(lambda: len(engine.shard._pools._mapped) == 1)
-    assert not kv.gpu.registered  # graphs may be being captured
+    until(lambda: pools._mapped)
+    assert set(kv.gpu.registered) == first_pool and len(first_pool) == 1
     engine.shard.start([])
-    until(lambda: kv.gpu.registered)
+    until(lambda: len(kv.gpu.registered) == 1 and set(kv.gpu.registered) != first_pool)
 
 
-def test_a_segment_that_cannot_be_locked_slows_only_itself(lab, make_kv, monkeypatch, caplog):
+@pytest.mark.parametrize("path", ["batch", "kernel"])
+def test_a_segment_that_cannot_be_locked_slows_only_itself(lab, make_kv, monkeypatch, caplog, path):
     def in_halves(self, fd, welcome, device, init=pool.MappedPool.__init__):
         init(self, fd, Welcome(welcome.generation, 1 << 16, 1 << 15, 256), device)
         kv.gpu.refuses_to_register = lambda address: address == self.address
@@ -258,14 +278,14 @@ def test_a_segment_that_cannot_be_locked_slows_only_itself(lab, make_kv, monkeyp
     lab.server(ram="64KiB")
     kv = make_kv()
     monkeypatch.setattr(pool.MappedPool, "__init__", in_halves)
-    engine, links = kv.engine(lab, copy_path="kernel"), links_of("whole pool", 8)
+    engine, links = kv.engine(lab, copy_path=path), links_of("whole pool", 8)
     assert "1 of the pool's 2 segments are not page-locked" in caplog.text
     expected = kv.read()[:16]
     assert engine.store(links) == 8
     kv.fill(0)
     assert engine.load(links) == 8 and np.array_equal(kv.read()[:16], expected)
     pages = [batch.path for batch in kv.gpu.batches for _ in batch.pages]
-    assert pages.count("kernel") == pages.count("plain") == 16
+    assert pages.count(path) == pages.count("plain") == 16
 
 
 @pytest.mark.parametrize(("cost", "locked"), [(0, 4), (50 << 20, 2)])

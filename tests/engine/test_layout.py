@@ -1,5 +1,7 @@
 """Every layout that vLLM's back ends produce, against a naive copy through torch's indexing."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -76,7 +78,7 @@ def test_blocks_arrive_whole_and_nothing_else_changes(shape, sources, targets, s
         copies = layout_of(views).plan(pieces, [slot + 7, 0], pool.ctypes.data)
         path = Cpu().open("batch")
         copier = Copier(Cpu(), dict.fromkeys(copies.sizes.tolist(), (path,)), to_device)
-        for batch in copier.submit(copies, NO_FENCE, lambda pool: pool > 0):
+        for batch in copier.submit(copies, NO_FENCE, Mock(is_locked=lambda pool: pool > 0)):
             batch.result()
         copier.stop()
     assert torch.equal(raw, expected_raw)

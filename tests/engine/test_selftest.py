@@ -100,7 +100,7 @@ def test_a_call_that_never_returns_is_given_up_at_the_deadline(make_kv):
 def test_the_fastest_is_taken_for_each_size_and_direction(lab, make_kv, monkeypatch, caplog):
     speeds = {
         512: {"batch": Speeds(5e9, 20e9), "kernel": Speeds(40e9, 9e9), "plain": Speeds(1e9, 1e9)},
-        4096: {"batch": Speeds(50e9, 3e9), "kernel": Speeds(9e9, 9e9), "plain": Speeds(9e9, 30e9)},
+        4096: {"batch": Speeds(50e9, 3e9), "kernel": Speeds(52e9, 9e9), "plain": Speeds(9e9, 30e9)},
     }
     monkeypatch.setattr(
         Trials, "on_scratch", lambda _, path, sizes, __: speeds[sizes[0]][path.name]
@@ -114,7 +114,7 @@ def test_the_fastest_is_taken_for_each_size_and_direction(lab, make_kv, monkeypa
     assert used == {
         (512, True): "kernel",
         (512, False): "batch",
-        (4096, True): "batch",
+        (4096, True): "batch",  # the kernel must be clearly faster
         (4096, False): "plain",
     }
     (line,) = [message for message in caplog.messages if "copies are exact" in message]
@@ -129,16 +129,36 @@ def test_a_forced_path_that_is_wrong_is_not_replaced_in_silence(make_kv):
 
 
 @pytest.mark.parametrize("obstacle", ["other addresses", "cannot be page-locked"])
-def test_the_kernel_never_runs_where_it_would_fault(make_kv, caplog, obstacle):
-    kv = make_kv(kernels=obstacle != "other addresses")
+def test_only_plain_copies_run_where_others_could_fault(make_kv, caplog, obstacle):
+    kv = make_kv()
+    kv.gpu.uses_host_pointers = obstacle != "other addresses"
     kv.gpu.refuses_to_register = lambda address: obstacle != "other addresses"
-    assert names(self_test(kv.device, kv.layout, "auto", DEADLINE).loads) == {"batch", "plain"}
-    assert obstacle in caplog.text
+    assert names(self_test(kv.device, kv.layout, "auto", DEADLINE).loads) == {"plain"}
+    assert {batch.path for batch in kv.gpu.batches} == {"plain"} and obstacle in caplog.text
+
+
+def test_plain_copies_are_tried_on_pageable_memory_too(make_kv):
+    def plant(batch):
+        host = batch.pages[0][batch.to_device]
+        locked = any(0 <= host - start < size for start, size in kv.gpu.registered.items())
+        return None if locked else "wrong"
+
+    kv = make_kv()
+    kv.gpu.fault = plant
+    assert names(self_test(kv.device, kv.layout, "auto", DEADLINE).loads) == {"batch", "kernel"}
+
+
+def test_layers_that_are_neighbouring_allocations_pass(make_kv):
+    kv, layers = make_kv(), aligned_bytes(4, 16, 4096)
+    for layer in layers:
+        kv.gpu.adopt(layer.ctypes.data, layer.size)
+    layout = Layout([[Pages(layer.ctypes.data, 4096, 4096) for layer in layers]], 16)
+    assert names(self_test(kv.device, layout, "auto", DEADLINE).loads) == set(PATHS)
 
 
 def test_a_path_that_the_device_lacks_is_named(make_kv):
     kv = make_kv("hip")
-    with pytest.raises(CopyError, match="no kernel path: set copy_path to auto or batch or plain"):
+    with pytest.raises(CopyError, match="no kernel path: set copy_path to auto or plain"):
         self_test(kv.device, kv.layout, "kernel", DEADLINE)
 
 

@@ -7,7 +7,7 @@ import torch
 from kvtier.bench.gpu.rig import engine_for, random_kv
 from kvtier.bench.scratch import scratch_server
 from kvtier.bench.stand_in import links_of
-from kvtier.engine.copiers.base import CopyError
+from kvtier.engine.copiers.base import CopyError, UnsupportedError
 from kvtier.engine.copiers.cpu import Cpu
 from kvtier.engine.copiers.devices import device_for
 from kvtier.engine.copiers.gpu import Gpu
@@ -30,8 +30,8 @@ def server():
 def path(request, place):
     try:
         device_for(place).open(request.param)
-    except CopyError as error:
-        pytest.skip(str(error))  # this driver lacks it
+    except UnsupportedError as error:
+        pytest.skip(f"{request.param}: {error}")
     return request.param
 
 

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Collection, Iterable
 
-from msgspec.structs import replace
-
 from kvtier import protocol
 from kvtier.cache.engine import Engine
 from kvtier.cache.io import Blob, Op, Outside, Probe
@@ -159,10 +157,7 @@ class Cache:
             case protocol.End():
                 self.transfers.end(worker, message.job, now)
             case protocol.Withdraw():
-                self.transfers.stop_granting_to(worker)
-                worker.engine.workers[worker.peer] = replace(worker.hello, trouble=message.trouble)
-                worker.engine.reshape(self.config.chunk_size)
-                self._stirred = True
+                self.transfers.withdraw(worker)
             case _:
                 raise ProtocolError(f"{type(message).__name__} is not a worker's message")
 

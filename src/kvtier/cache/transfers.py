@@ -44,6 +44,7 @@ class Job:
     granted: int = 0
     unreleased: deque[tuple[Chunk, Slot | None]] = field(default_factory=deque)
     void: bool = False  # a store that a clear has overtaken
+    withdrawn: bool = False
 
 
 class Transfers:
@@ -106,9 +107,14 @@ class Transfers:
             if job.ticket and not job.is_store:
                 job.ticket.note("loaded", now)
 
-    def stop_granting_to(self, worker: Worker) -> None:
+    def withdraw(self, worker: Worker) -> None:
+        """Its slots stay pinned, but others may store or read the chunks that they were for."""
         for job in worker.jobs.values():
             self._stop_granting(job)
+            if job.is_store and not job.withdrawn:
+                self._storage.ram.filling -= {chunk for chunk, slot in job.unreleased if slot}
+                self._storage.index.losses += 1
+            job.withdrawn = True
 
     def void_stores(self, workers: list[Worker]) -> None:
         for worker in workers:
@@ -207,7 +213,7 @@ class Transfers:
             chunk, slot = job.unreleased.popleft()
             if slot is None:
                 continue
-            if job.is_store:
+            if job.is_store and not job.withdrawn:
                 ram.filling.remove(chunk)
                 if commit:
                     self._storage.install(chunk, slot, now, chunk in job.transient)

@@ -9,6 +9,8 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvtier import protocol
 from kvtier.client import RETRY_SECONDS, Client, Lost, wait_for
 from kvtier.engine.copiers.base import Fence
@@ -66,6 +68,7 @@ class Lane:
         self.settled = threading.Event()  # it has the pool, or knows that it cannot have it yet
         self.hung = False
         self._client = Client(socket, hello, before_close=self._drain)
+        self._hello = hello
         self._layout = layout
         self._pools = pools
         self._copier = copier
@@ -169,7 +172,7 @@ class Lane:
         assert pool is not None
         pieces = job.transfer.pieces[job.granted : job.granted + len(offsets)]
         copies = self._layout.plan(pieces, offsets, pool.address)
-        batches = self._copier.submit(copies, job.fence, pool.is_locked)
+        batches = self._copier.submit(copies, job.fence, pool)
         self._flights.append(_Flight(job, pieces, batches))
         job.granted += len(pieces)
         for batch in batches:
@@ -217,7 +220,9 @@ class Lane:
         """Fail every job at once, but keep the slots until the copy ends, if it ever does."""
         trouble = f"a copy has hung for {self._deadline:g} s. Try another copy_path"
         log.error("kvtier: serving without the cache: %s", trouble)
-        self._client.send(protocol.Withdraw(trouble))
+        self._client.send(protocol.Withdraw())
+        # This connection is left alone now. Another tells the server why, and any later server.
+        herald = Client(self._client.path, replace(self._hello, trouble=trouble))
         self.hung = True
         for flight in self._flights:
             if not flight.done:
@@ -227,6 +232,8 @@ class Lane:
         self._open.clear()
         while not all(flight.done for flight in self._flights):
             self._fail_submitted()
+            herald.stay_connected()
             self._sleep(None)
+        herald.close()
         self.hung = False
         log.warning("kvtier: the hung copy has ended, and the cache is used again")

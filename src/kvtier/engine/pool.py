@@ -28,7 +28,11 @@ class MappedPool:
         self._mapping, self.address = map_pool(fd, self._size)
         self._untried = list(range(-(-self._size // self._segment_bytes)))
         self._locked = np.zeros(len(self._untried), bool)
-        self._mutex = threading.Lock()
+        self.locking = threading.Lock()
+
+    @property
+    def is_locked_anywhere(self) -> bool:
+        return bool(self._locked.any())
 
     def is_locked(self, addresses: Addresses) -> NDArray[np.bool_]:
         return self._locked[(addresses - self.address) // self._segment_bytes]
@@ -36,7 +40,7 @@ class MappedPool:
     def lock(self, paced: bool) -> None:
         failures = []
         while self._untried:
-            with _pausing_after(paced), self._mutex:
+            with _pausing_after(paced), self.locking:
                 try:
                     self._lock_next()
                 except CopyError as error:
@@ -50,7 +54,7 @@ class MappedPool:
 
     def close(self, paced: bool) -> None:
         """No copy may be using it."""
-        with self._mutex:
+        with self.locking:
             self._untried.clear()
         for segment in np.flatnonzero(self._locked).tolist():
             with _pausing_after(paced), contextlib.suppress(CopyError):
@@ -72,7 +76,8 @@ class Pools:
         self._device = device
         self._mapped: dict[bytes, MappedPool] = {}
         self._mutex = threading.Lock()
-        self._serving = False
+        self._released: list[MappedPool] = []  # before the engine began to serve
+        self._serving = self._ended = False
 
     def acquire(self, fd: int, welcome: Welcome) -> MappedPool:
         with self._mutex:
@@ -90,25 +95,33 @@ class Pools:
             if pool.users:
                 return
             del self._mapped[pool.generation]
-        if self._serving:
-            _in_background(pool.close)
-        else:
-            pool.close(paced=False)
+            if self._ended or not (self._device.has_graphs and pool.is_locked_anywhere):
+                pool.close(paced=False)
+            elif self._serving:
+                _in_background(pool.close)
+            else:
+                self._released.append(pool)
 
     def lock_now(self) -> None:
         for pool in list(self._mapped.values()):
             pool.lock(paced=False)
 
     def begin_serving(self) -> None:
-        """Before this the engine may be capturing graphs, which page-locking would break."""
+        """Before this, locking or unlocking could break the engine's capture of graphs."""
         if not self._serving:
             with self._mutex:
                 self._serving = True
                 for pool in self._mapped.values():
                     _in_background(pool.lock)
+                while self._released:
+                    _in_background(self._released.pop().close)
 
     def end_serving(self) -> None:
-        self._serving = False
+        """From now on a pool is closed as soon as it is released."""
+        with self._mutex:
+            self._ended = True
+            while self._released:
+                self._released.pop().close(paced=False)
 
 
 def _in_background(work: Callable[[bool], None]) -> None:

@@ -18,6 +18,8 @@ from kvtier.protocol import Load, Transfer, WorkerHello
 
 log = logging.getLogger(__name__)
 
+_LEAST_SELF_TEST_DEADLINE = 10.0  # a stall at start must not cost the cache for good
+
 
 def open_shard(
     socket: str,
@@ -30,7 +32,7 @@ def open_shard(
     """Nothing is copied for an engine until the self-test has passed."""
     try:
         device = open_device()
-        choice = self_test(device, layout, copy_path, deadline)
+        choice = self_test(device, layout, copy_path, max(deadline, _LEAST_SELF_TEST_DEADLINE))
     except UserError:
         raise
     except Exception as error:  # a binding may raise anything, and none may end the engine
@@ -72,9 +74,13 @@ class Shard:
         """While it is, the `stuck` blocks of finished loads must not be used."""
         return self._loads.hung
 
+    def begin_serving(self) -> None:
+        """The engine has captured its graphs. Its first step says as much."""
+        self._pools.begin_serving()
+
     def start(self, transfers: Sequence[Transfer]) -> None:
         """They begin once the device has done all that was queued before this call."""
-        self._pools.begin_serving()
+        self.begin_serving()
         if not transfers:
             return
         fence = self._device.fence()
@@ -104,6 +110,9 @@ class UncachedShard:
         self._stopped = threading.Event()
         threading.Thread(target=self._stay_connected, name="kvtier-lane", daemon=True).start()
 
+    def begin_serving(self) -> None:
+        pass
+
     def start(self, transfers: Sequence[Transfer]) -> None:
         self._failed += [Job(transfer, NO_FENCE) for transfer in transfers]
 
@@ -116,8 +125,6 @@ class UncachedShard:
 
     def _stay_connected(self) -> None:
         while not self._stopped.is_set():
-            self._client.poll()
-            if self._client.wire is not None:
-                self._client.wire.drop_fd()
+            self._client.stay_connected()
             self._stopped.wait(RETRY_SECONDS)
         self._client.close()

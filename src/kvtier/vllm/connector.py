@@ -150,6 +150,11 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             self._settings, self._vllm_config, self._kv_cache_config, kv_caches
         )
 
+    def on_kv_cache_ready(self) -> None:
+        """From vLLM 0.35."""
+        if hasattr(self, "_worker"):
+            self._worker.begin_serving()
+
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker.begin_step(connector_metadata)

@@ -40,6 +40,9 @@ class WorkerSide:
         self._stuck_blocks: list[int] = []
         self._receipts = Receipts()
 
+    def begin_serving(self) -> None:
+        self._shard.begin_serving()
+
     def begin_step(self, orders: Orders) -> None:
         """Stores wait for the next step's start. Only then has every runner queued all that
         writes their blocks: a draft model runs after `wait_for_save` in some."""

@@ -25,7 +25,7 @@ from kvtier.engine.copiers.hip import Hip
 from tests.support.late_gpu import libraries
 
 INVALID_VALUE, OUT_OF_MEMORY, UNKNOWN = 1, 2, 999
-MOST_IN_A_BATCH = 8192  # ROCm faults beyond this
+MOST_IN_A_BATCH = 8192
 
 misuse = []  # what a real driver would have refused or suffered
 _gpus = weakref.WeakValueDictionary()
@@ -47,6 +47,7 @@ class LateGpu:
 
     def __init__(self, vendor="cuda", kernels=False):
         self.vendor, self.kernels, self.index = vendor, kernels, next(_numbers)
+        self.uses_host_pointers = True
         self.fault = lambda batch: None
         self.refuses_to_register = lambda address: False
         self.free_bytes, self.bytes_to_register = 1 << 30, 0
@@ -66,9 +67,12 @@ class LateGpu:
             return Gpu(Hip(self.index, library), lambda: self.model_stream)
         from kvtier.engine.copiers.cuda import Cuda
 
+        driver = Cuda(self.index)
         if self.kernels:
             _give_triton_the_double()
-        return Gpu(Cuda(self.index), lambda: self.model_stream)
+        else:  # which spares the test Triton
+            driver.paths = ("batch", "plain")
+        return Gpu(driver, lambda: self.model_stream)
 
     def adopt(self, address, size):
         """Take these bytes for the GPU's memory."""
@@ -150,7 +154,7 @@ class LateGpu:
         return self._queue(Batch("plain", bool(to_device), stream, pages), early=staged)
 
     def on_batch(self, targets, sources, sizes, count, stream, early):
-        assert count <= MOST_IN_A_BATCH
+        assert count <= MOST_IN_A_BATCH and self.uses_host_pointers
         pages = list(zip(*(_words(row, count) for row in (targets, sources, sizes)), strict=True))
         return self._queue(self._batch("batch", stream, pages), early)
 
@@ -263,7 +267,7 @@ def _hook(call, arguments, count):
         elif call == "destroy_event":
             del _events[arguments[0]]
         elif call == "uses_host_pointers":
-            ctypes.c_int.from_address(arguments[0]).value = _gpus[arguments[1]].kernels
+            ctypes.c_int.from_address(arguments[0]).value = _gpus[arguments[1]].uses_host_pointers
         else:
             assert gpu, "this thread has no current GPU"
             if error := getattr(gpu, f"on_{call}")(*arguments):

@@ -49,10 +49,3 @@ hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t target, const void *source, size_t 
 hipError_t hipMemcpyDtoHAsync(void *target, hipDeviceptr_t source, size_t size, hipStream_t stream) {
   return PASS("copy", W(target), W(source), size, W(stream), 0);
 }
-hipError_t hipMemcpyBatchAsync(void **targets, void **sources, size_t *sizes, size_t count,
-                               hipMemcpyAttributes *attributes, size_t *firsts, size_t kinds,
-                               size_t *failed, hipStream_t stream) {
-  if (kinds) return hipErrorNotSupported; /* as in ROCm 7.2 */
-  *failed = SIZE_MAX;
-  return PASS("batch", W(targets), W(sources), W(sizes), count, W(stream), 0);
-}

@@ -138,8 +138,8 @@ def _beside_a_model(
     def token_speed(between_steps: Callable[[], None]) -> float:
         steps, began = 0, time.perf_counter()
         while (seconds := time.perf_counter() - began) < scale.window_seconds:
-            between_steps()
             model.logits(tokens, table)
+            between_steps()  # while the GPU works, as an engine does its bookkeeping
             finish_work(place)
             steps += 1
         traffic.drain()

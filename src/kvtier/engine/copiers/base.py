@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvtier.engine.layout import Addresses
 
-# Pages in one call. Far larger batches have crashed NVIDIA's driver, and AMD's fails past 8,192.
+# Pages in one call. Far larger batches have crashed NVIDIA's driver.
 MAX_BATCH_PAGES = 4096
 
 Bytes = NDArray[np.uint8]
@@ -18,6 +18,10 @@ Copy = Callable[[Addresses, Addresses, int], None]
 
 class CopyError(RuntimeError):
     """The device cannot do what was asked, or did it wrong."""
+
+
+class UnsupportedError(CopyError):
+    """This driver lacks what the path needs."""
 
 
 def describe(error: BaseException) -> str:
@@ -32,8 +36,8 @@ class Path(NamedTuple):
     name: str
     load: Copy
     store: Copy
-    needs_locked: bool = False  # it can reach only page-locked memory
-    last_resort: bool = False  # it is slower beside a model than any self-test can show
+    needs_locked: bool = False  # it is only for page-locked memory
+    handicap: float = 1  # how many times faster it must be, for a cost that timing cannot show
 
 
 class Fence(Protocol):
@@ -54,6 +58,7 @@ class Device(Protocol):
     paths: tuple[str, ...]
     overlap: int  # batches in flight in each direction
     batch_bytes: int
+    has_graphs: bool  # which an engine captures as it starts
 
     def open(self, path: str) -> Path:
         """Compile and allocate all that the path will ever need."""

@@ -3,10 +3,11 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,14 @@ from kvtier.engine.copiers.base import MAX_BATCH_PAGES, CopyError, Device, Fence
 from kvtier.engine.layout import Addresses, Copies
 
 Routes = Mapping[int, Sequence[Path]]  # for each page size, the paths that may copy it, best first
-IsLocked = Callable[[Addresses], NDArray[np.bool_]]
+
+
+class Memory(Protocol):
+    """The host's side of the copies."""
+
+    locking: threading.Lock  # no part is page-locked under a copy that began without that
+
+    def is_locked(self, addresses: Addresses) -> NDArray[np.bool_]: ...
 
 
 class _Batch(NamedTuple):
@@ -23,6 +31,7 @@ class _Batch(NamedTuple):
     device: Addresses
     pool: Addresses
     size: int
+    guard: AbstractContextManager[object]
 
 
 class Copier:
@@ -47,9 +56,9 @@ class Copier:
         """How long the oldest running batch has taken since its fence passed."""
         return max(0.0, time.monotonic() - min(self._began))
 
-    def submit(self, copies: Copies, fence: Fence, is_locked: IsLocked) -> list[Future[None]]:
+    def submit(self, copies: Copies, fence: Fence, memory: Memory) -> list[Future[None]]:
         futures = []
-        for batch in list(self._batches(copies, is_locked)):  # all of them, or none
+        for batch in list(self._batches(copies, memory)):  # all of them, or none
             futures.append(Future[None]())
             self._queue.put((batch, fence, futures[-1]))
         return futures
@@ -60,16 +69,19 @@ class Copier:
         for thread in self._threads if wait else ():
             thread.join()
 
-    def _batches(self, copies: Copies, is_locked: IsLocked) -> Iterator[_Batch]:
-        for size, (best, *others) in self._routes.items():
-            chosen = copies.sizes == size
-            device, pool = copies.device[chosen], copies.pool[chosen]
-            if best.needs_locked and (unlocked := ~is_locked(pool)).any():
-                if not others:
+    def _batches(self, copies: Copies, memory: Memory) -> Iterator[_Batch]:
+        device, pool, sizes = copies
+        locked = memory.is_locked(pool)
+        for size, paths in self._routes.items():
+            fast, slow = (sizes == size) & locked, (sizes == size) & ~locked
+            yield from self._capped(_Batch(paths[0], device[fast], pool[fast], size, nullcontext()))
+            if slow.any():
+                path = next((each for each in paths if not each.needs_locked), None)
+                if path is None:
                     raise CopyError("no exact path reaches memory that is not page-locked")
-                yield from self._capped(_Batch(others[0], device[unlocked], pool[unlocked], size))
-                device, pool = device[~unlocked], pool[~unlocked]
-            yield from self._capped(_Batch(best, device, pool, size))
+                yield from self._capped(
+                    _Batch(path, device[slow], pool[slow], size, memory.locking)
+                )
 
     def _capped(self, batch: _Batch) -> Iterator[_Batch]:
         most = min(MAX_BATCH_PAGES, math.ceil(self.batch_bytes / batch.size))
@@ -94,9 +106,10 @@ class Copier:
     def _copy(self, batch: _Batch, thread: int) -> None:
         self._began[thread] = time.monotonic()
         try:
-            if self._to_device:
-                batch.path.load(batch.pool, batch.device, batch.size)
-            else:
-                batch.path.store(batch.device, batch.pool, batch.size)
+            with batch.guard:
+                if self._to_device:
+                    batch.path.load(batch.pool, batch.device, batch.size)
+                else:
+                    batch.path.store(batch.device, batch.pool, batch.size)
         finally:
             self._began[thread] = math.inf

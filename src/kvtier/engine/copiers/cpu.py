@@ -1,6 +1,7 @@
 """KV in ordinary memory."""
 
 import ctypes
+import math
 import mmap
 from importlib.util import find_spec
 
@@ -15,6 +16,7 @@ _POPULATE_BYTES = 8 << 20  # the engine cannot allocate memory while a call runs
 
 class Cpu:
     name = "the CPU"
+    has_graphs = False
     overlap = 1  # a second thread would take another core from the model
     batch_bytes = 32 << 20  # small, so that the server's next grant comes before the copies run out
 
@@ -25,8 +27,8 @@ class Cpu:
 
     def open(self, path: str) -> Path:
         if path == "plain":
-            # It waits for the GIL after every page.
-            return Path(path, _copy_in_turn, _copy_in_turn, last_resort=True)
+            # Beside a model, it waits for the GIL after every page.
+            return Path(path, _copy_in_turn, _copy_in_turn, handicap=math.inf)
         from kvtier.engine.copiers.streaming import batch_copy
 
         def copy(sources: Addresses, targets: Addresses, size: int) -> None:

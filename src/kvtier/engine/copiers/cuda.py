@@ -5,14 +5,16 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from kvtier.engine.copiers.base import CopyError
-from kvtier.engine.copiers.driver import ASYNC_COPY, BATCH_COPY, AsyncCopy, BatchCopy
+from kvtier.engine.copiers.base import CopyError, UnsupportedError
+from kvtier.engine.copiers.driver import ASYNC_COPY, AsyncCopy, BatchCopy
 from kvtier.engine.layout import Addresses
 
 # A driver gives a function as it was in the release that is asked for. So CUDA 13, which changed
 # cuMemcpyBatchAsync's arguments, still serves these.
 _BATCH_RELEASE = 12080
 _COPY_RELEASE = 3020
+# (targets, sources, sizes, count, attributes, their first copies, their count, failed, stream)
+_BATCH_COPY = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 9)
 
 
 class Cuda:
@@ -77,8 +79,9 @@ class Cuda:
         return ASYNC_COPY(self._address_of(name, _COPY_RELEASE))
 
     def batch_copy(self, to_device: bool) -> BatchCopy:
+        self._check_host_addresses()
         # The binding's own wrapper takes lists, and would hold the GIL for an object a page.
-        call = BATCH_COPY(self._address_of("cuMemcpyBatchAsync", _BATCH_RELEASE))
+        call = _BATCH_COPY(self._address_of("cuMemcpyBatchAsync", _BATCH_RELEASE))
         attributes, first_copy = cu.CUmemcpyAttributes(), ctypes.c_size_t(0)
         attributes.flags = cu.CUmemcpyFlags.CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE
         orders = cu.CUmemcpySrcAccessOrder
@@ -97,10 +100,16 @@ class Cuda:
         return queue
 
     def kernel_architecture(self) -> int:
-        if not self._attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"):
-            raise CopyError("this GPU sees host memory at other addresses than the host does")
+        self._check_host_addresses()
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         return 10 * major + minor
+
+    def _check_host_addresses(self) -> None:
+        """Where they differ, as under WSL, a batch or a kernel would end the engine's context."""
+        if not self._attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"):
+            raise UnsupportedError(
+                "this GPU sees host memory at other addresses than the host does"
+            )
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -108,7 +117,7 @@ class Cuda:
 
     def _address_of(self, name: str, release: int) -> int:
         if self._call(cu.cuDriverGetVersion) < release:
-            raise CopyError(
+            raise UnsupportedError(
                 f"{name} needs a driver for CUDA {release // 1000}.{release % 1000 // 10}"
             )
         address = self._call(cu.cuGetProcAddress, name.encode(), release, 0)

@@ -6,13 +6,8 @@ from typing import Protocol
 
 from kvtier.engine.layout import Addresses
 
-_WORD = ctypes.c_uint64  # a pointer, a size or a handle
-
-# The C functions that are called for every page or batch. ctypes releases the GIL around them.
-# (target, source, size, stream)
-ASYNC_COPY = ctypes.CFUNCTYPE(ctypes.c_int, *[_WORD] * 4)
-# (targets, sources, sizes, count, attributes, their first copies, their count, failed, stream)
-BATCH_COPY = ctypes.CFUNCTYPE(ctypes.c_int, *[_WORD] * 9)
+# The C function for each page, of (target, source, size, stream). ctypes releases the GIL for it.
+ASYNC_COPY = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)
 
 AsyncCopy = Callable[[int, int, int, int], int]
 # Queues (sources, targets, sizes) on a stream.
@@ -60,4 +55,4 @@ class Driver(Protocol):
     def batch_copy(self, to_device: bool) -> BatchCopy: ...
 
     def kernel_architecture(self) -> int:
-        """90 for sm_90. It raises if kernels cannot use the pool's addresses."""
+        """90 for sm_90."""

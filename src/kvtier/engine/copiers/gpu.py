@@ -14,6 +14,7 @@ from kvtier.engine.copiers.driver import AsyncCopy, Driver
 from kvtier.engine.layout import Addresses
 
 _OVERLAP = 2  # one batch is submitted while the other is copied
+_KERNEL_HANDICAP = 1.1  # it takes multiprocessors from the model
 _RESERVE_BYTES = 128 << 20  # of the GPU's memory, which page tables must leave to the model
 _TABLE_SHAPE = (3, MAX_BATCH_PAGES)
 _ROW_BYTES = MAX_BATCH_PAGES * 8
@@ -22,6 +23,7 @@ _ROW_BYTES = MAX_BATCH_PAGES * 8
 class Gpu:
     """`model_stream` gives the calling thread's current stream."""
 
+    has_graphs = True
     overlap = _OVERLAP
     batch_bytes = 64 << 20  # a quarter of what the server grants a lane: two wait while two run
 
@@ -35,13 +37,11 @@ class Gpu:
         self.driver.enter()
         kind = {"batch": _Batched, "kernel": _Kernel, "plain": _Plain}[path]
         load, store = kind(self.driver, to_device=True), kind(self.driver, to_device=False)
-        return Path(path, load.copy, store.copy, needs_locked=kind is _Kernel)
+        handicap = _KERNEL_HANDICAP if kind is _Kernel else 1
+        return Path(path, load.copy, store.copy, kind is not _Plain, handicap)
 
     def fence(self) -> Fence:
-        self.driver.enter()
-        event = _Event(self.driver)
-        event.record(self._model_stream())
-        return event
+        return _Fence(self.driver, self._model_stream())
 
     def lock(self, address: int, size: int) -> None:
         self.driver.enter()
@@ -82,8 +82,20 @@ class _Event:
         self._driver.record(self._handle, stream)
 
     def wait(self) -> None:
-        self._driver.enter()
         self._driver.wait(self._handle)
+
+
+class _Fence:
+    def __init__(self, driver: Driver, stream: int) -> None:
+        driver.enter()
+        self._driver, self._event, self._passed = driver, _Event(driver), False
+        self._event.record(stream)
+
+    def wait(self) -> None:
+        if not self._passed:  # each call to the driver means a wait for the GIL after it
+            self._driver.enter()
+            self._event.wait()
+            self._passed = True
 
 
 class _Table:

@@ -3,17 +3,17 @@
 import ctypes
 from typing import Any
 
-from kvtier.engine.copiers.base import CopyError
-from kvtier.engine.copiers.driver import ASYNC_COPY, BATCH_COPY, AsyncCopy, BatchCopy
-from kvtier.engine.layout import Addresses
+from kvtier.engine.copiers.base import CopyError, UnsupportedError
+from kvtier.engine.copiers.driver import ASYNC_COPY, AsyncCopy, BatchCopy
 
 _STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_SYNC, _EVENT_DISABLE_TIMING = 1, 2
 
 
 class Hip:
-    # No kernel: ROCm may map registered memory at another address, and a fault ends the process.
-    paths: tuple[str, ...] = ("batch", "plain")
+    # hipMemcpyBatchAsync has corrupted memory beside graph replay (ROCm/rocm-systems#11662), which
+    # no self-test could see. A kernel's fault on registered memory would end the process.
+    paths: tuple[str, ...] = ("plain",)
 
     def __init__(self, index: int, library: ctypes.CDLL) -> None:
         self._index = index
@@ -74,21 +74,10 @@ class Hip:
         return ASYNC_COPY((name, self._library))
 
     def batch_copy(self, to_device: bool) -> BatchCopy:
-        if not hasattr(self._library, "hipMemcpyBatchAsync"):
-            raise CopyError("hipMemcpyBatchAsync needs ROCm 7.1")
-        call = BATCH_COPY(("hipMemcpyBatchAsync", self._library))
-
-        def queue(sources: Addresses, targets: Addresses, sizes: Addresses, stream: int) -> None:
-            failed = ctypes.c_size_t()
-            pages = targets.ctypes.data, sources.ctypes.data, sizes.ctypes.data, len(sizes)
-            no_attributes = 0, 0, 0  # ROCm 7.2 refuses any
-            result = call(*pages, *no_attributes, ctypes.addressof(failed), stream)
-            self.check(result, "hipMemcpyBatchAsync")
-
-        return queue
+        raise UnsupportedError("the batched copy is for NVIDIA's GPUs")
 
     def kernel_architecture(self) -> int:
-        raise CopyError("the kernel is for NVIDIA's GPUs")
+        raise UnsupportedError("the kernel is for NVIDIA's GPUs")
 
     def _create(self, name: str, *arguments: int) -> int:
         """For a function that returns a value through its first argument."""

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _TRIAL_BYTES = 32 << 20  # a full batch of 8 KiB pages, and within what an engine leaves free
 _ALL_SIZES_BYTES = 64 << 20  # so that many page sizes take no longer than two
+_PAGEABLE_PAGES = 32
 _MEBIBYTE = 1 << 20
 
 
@@ -38,16 +39,17 @@ def self_test(device: Device, layout: Layout, wanted: str, deadline: float) -> C
     if not sizes:
         return Choice({}, {}, "this shard holds no KV")
     faults: dict[str, str] = {}
-    # All are opened first: after a hang, loading a kernel would wait for the hung copy.
-    paths = []
-    for name in _candidates(device, wanted):
-        with _noting_fault(faults, name):
-            paths.append(device.open(name))
+    paths = _open_paths(device, wanted, faults)
     device.fence().wait()  # the engine may still be zeroing its KV
     results = []
-    with Trials(device, _trial_bytes(layout, len(sizes)), deadline) as trials:
+    with (
+        Trials(device, _trial_bytes(layout, len(sizes)), deadline) as trials,
+        Trials(device, _MEBIBYTE, deadline, lock=False) as pageable,
+    ):
         for path in paths:
             with _noting_fault(faults, path.name):
+                if not path.needs_locked:
+                    pageable.on_scratch(path, [min(sizes[0], pageable.size)], _PAGEABLE_PAGES)
                 results.append(_examine(trials, path, layout, sizes))
     if not results or wanted in faults:
         found = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
@@ -55,11 +57,16 @@ def self_test(device: Device, layout: Layout, wanted: str, deadline: float) -> C
     return _choose(device, results, sizes, wanted)
 
 
-def _candidates(device: Device, wanted: str) -> tuple[str, ...]:
-    if wanted == "auto":
-        return device.paths
-    # The kernel cannot reach a part of the pool that is not page-locked.
-    return (wanted, "plain") if wanted == "kernel" else (wanted,)
+def _open_paths(device: Device, wanted: str, faults: dict[str, str]) -> list[Path]:
+    """All before any trial: after a hang, loading a kernel would wait for the hung copy."""
+    paths = []
+    for name in device.paths if wanted == "auto" else [wanted]:
+        with _noting_fault(faults, name):
+            paths.append(device.open(name))
+    if wanted != "auto" and any(path.needs_locked for path in paths):
+        with _noting_fault(faults, "plain"):  # for a part of the pool that is not page-locked
+            paths.append(device.open("plain"))
+    return paths
 
 
 @contextmanager
@@ -103,4 +110,4 @@ def _choose(device: Device, results: list[_Result], sizes: list[int], wanted: st
 
 
 def _ranked(speeds: dict[Path, float], wanted: str) -> list[Path]:
-    return sorted(speeds, key=lambda path: (path.name != wanted, path.last_resort, -speeds[path]))
+    return sorted(speeds, key=lambda path: (path.name != wanted, -speeds[path] / path.handicap))

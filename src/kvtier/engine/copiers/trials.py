@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import mmap
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtier.engine.copiers.base import Bytes, CopyError, Device, Path, describe
 from kvtier.engine.copiers.copier import Copier
@@ -35,16 +37,21 @@ class Speeds(NamedTuple):
 class _Scratch:
     """Memory on the device, and on the host of the pool's kind."""
 
-    def __init__(self, device: Device, size: int) -> None:
+    def __init__(self, device: Device, size: int, lock: bool) -> None:
         size += 2 * _MARGIN_BYTES
         self.on_device = device.allocate(size)
         mapping, self.address = map_pool(-1, size)
         self.host: Bytes = np.frombuffer(mapping, np.uint8)
-        self.unlocked = ""  # why, if it is
+        self.locking = threading.Lock()
+        self.unlocked = "" if lock else "it is meant to be"  # why, if it is
         try:
-            device.lock(self.address, size)
+            if lock:
+                device.lock(self.address, size)
         except CopyError as error:
             self.unlocked = str(error)
+
+    def is_locked(self, addresses: Addresses) -> NDArray[np.bool_]:
+        return np.full(len(addresses), not self.unlocked)
 
 
 class _Image:
@@ -54,7 +61,8 @@ class _Image:
         self._device = device
         self._ranges: list[range] = []
         for each in sorted(ranges, key=lambda each: each.start):
-            if self._ranges and each.start <= self._ranges[-1].stop:
+            # Ranges that only touch may be two allocations, which no one copy can span.
+            if self._ranges and each.start < self._ranges[-1].stop:
                 last = self._ranges.pop()
                 each = range(last.start, max(last.stop, each.stop))
             self._ranges.append(each)
@@ -80,11 +88,11 @@ class _Image:
 class Trials:
     """Each moves up to `size` bytes. A wrong byte, an error or a hang is a `CopyError`."""
 
-    def __init__(self, device: Device, size: int, deadline: float) -> None:
+    def __init__(self, device: Device, size: int, deadline: float, lock: bool = True) -> None:
         self._device = device
         self.size = size
         self._deadline = deadline
-        self._hung = False
+        self._lock = lock
         words = _RANDOM.bit_generator.random_raw((size + 2 * _MARGIN_BYTES) // 8 + 1)
         self._noise: Bytes = np.asarray(words).view(np.uint8)
 
@@ -94,8 +102,8 @@ class Trials:
     def __exit__(self, *_: object) -> None:
         if "_scratch" not in vars(self):
             return
-        if self._hung:  # freeing would wait for that copy
-            self._abandon_scratch()
+        if any(device is self._device for device, _ in _abandoned):
+            self._abandon_scratch()  # freeing it would wait for the hung copy
             return
         with contextlib.suppress(CopyError):
             if not self._scratch.unlocked:
@@ -104,7 +112,7 @@ class Trials:
 
     @functools.cached_property
     def _scratch(self) -> _Scratch:
-        return _Scratch(self._device, self.size)
+        return _Scratch(self._device, self.size, self._lock)
 
     @property
     def unlocked(self) -> str:
@@ -157,10 +165,8 @@ class Trials:
         """A load writes bytes that have only these `bits`."""
         host = self._scratch.host[: int(copies.sizes.sum()) + 2 * _MARGIN_BYTES]
         places = list(_places(copies, image, self._scratch))
-        on_device, on_host = (
-            self._noise[: image.size] | np.uint8(0xFF ^ bits),
-            ~self._noise[: host.size],
-        )
+        on_device = self._noise[: image.size] | np.uint8(0xFF ^ bits)
+        on_host = ~self._noise[: host.size]
         for there, here in places:  # so that any byte that is not copied shows
             np.invert(on_device[there], out=on_host[here])
         image.write(on_device)
@@ -186,7 +192,7 @@ class Trials:
         copier, fence = Copier(self._device, routes, to_device), self._device.fence()
         fence.wait()
         began = time.perf_counter()
-        futures = copier.submit(copies, fence, lambda pool: np.ones(len(pool), bool))
+        futures = copier.submit(copies, fence, self._scratch)
         late = wait(futures, self._deadline).not_done
         seconds = time.perf_counter() - began
         for future in late:
@@ -201,7 +207,6 @@ class Trials:
         return seconds
 
     def _abandon_scratch(self) -> None:
-        self._hung = True
         _abandoned.append((self._device, self._scratch))
         del self._scratch
 
