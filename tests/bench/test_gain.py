@@ -16,7 +16,7 @@ def test_the_gain_is_against_no_cache_and_each_peers_best():
     assert sentences(results(*runs)) == [
         "kvtier is 10 times faster than no cache (20 s) "
         "and 1.5 times faster than LMCache (3 s, its best, as lmcache-eager) "
-        "and 2 times slower than vLLM's offloading (1 s), with a time of 2 s (case)"
+        "and 2 times slower than vLLM's offloading (1 s). Its time is 2 s (case)"
     ]
 
 
@@ -29,6 +29,12 @@ def test_less_throughput_is_a_loss_and_failures_are_told():
     [sentence] = sentences(results(*runs))
     assert "1.1 times slower than no cache" in sentence and "level with LMCache" in sentence
     assert "1 of its 2 requests failed" in sentence
+
+
+def test_a_gap_within_the_noise_is_no_gain():
+    samples = {"kvtier": [1, 2, 3], "lmcache-eager": [1.5, 2.5, 3.5], "no-cache": [9, 10, 11]}
+    [sentence] = sentences(results(*(Run(s, "", summarise("time", n)) for s, n in samples.items())))
+    assert "5 times faster than no cache" in sentence and "within the noise of LMCache" in sentence
 
 
 def test_a_tier_is_set_against_computing_and_comes_first():

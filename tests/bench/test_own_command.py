@@ -65,6 +65,11 @@ def test_what_cannot_be_measured_is_refused_in_every_spelling():
         "--model-loader-extra-config.s3_secret_access_key sesame",
         "--otlp-traces-endpoint=http://me:sesame@localhost",
         "HF_TOKEN=sesame",
+        "--otlp-traces-endpoint https://localhost/v1?token=sesame",
+        '--model-loader-extra-config {"token":"sesame"}',
+        "--model-loader-extra-config.token sesame",
+        '--hf-overrides {"api_key":"sesame"}',
+        "CONNECTION=AccountKey=sesame;x",
     ],
 )
 def test_other_secrets_are_hidden(command):
@@ -81,6 +86,7 @@ def test_other_secrets_are_hidden(command):
         ("CUDA_VISIBLE_DEVICES=0 vllm serve m", "set CUDA_VISIBLE_DEVICES before"),
         ("docker run image vllm serve m", "in the same container"),
         ("vllm serve m --kv_cache_memory_bytes=1G", "give one"),
+        ("env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True vllm serve m", "cumem-allocator"),
         ("vllm serve m --api-key clé", "printable ASCII"),
     ],
 )

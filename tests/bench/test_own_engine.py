@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from kvtier.bench import systems
 from kvtier.bench.processes import wait_until
 from kvtier.bench.results import load
 from kvtier.cli.bench import app
@@ -134,6 +136,31 @@ def test_backlog_is_scaled_to_the_model_and_a_peer_alone_still_runs(bench):
     assert run.system == "vllm-offloading"
     assert 1800 < max(request.prompt_tokens for request in run.requests) < 2048
     assert bench.recorded("resets")[-1]["path"].endswith("reset_external=true")
+
+
+@pytest.mark.parametrize(
+    ("option", "advice"),
+    [("--device 0", "CUDA_VISIBLE_DEVICES"), ("--serve-flags=--bogus", "No such option")],
+)
+def test_a_mistake_shows_before_any_engine_starts(bench, option, advice):
+    assert advice in str(bench.run(f"{QUICK} {option}").exception)
+    assert not bench.recorded("launches")
+
+
+def test_the_report_says_what_held_the_caches_back(bench, monkeypatch, tmp_path):
+    def too_small(path, usage=shutil.disk_usage):
+        return usage(path)._replace(free=10**6) if path == "/dev/shm" else usage(path)
+
+    def outgrown(self):
+        raise UserError("its files outgrew --disk-size")
+
+    monkeypatch.setattr(shutil, "disk_usage", too_small)
+    monkeypatch.setattr(systems.KVTier, "has_lost_hits", lambda self: True)
+    monkeypatch.setattr(systems.Offloading, "check_quota", outgrown)
+    outcome = bench.run(QUICK, device="cuda")
+    assert outcome.exit_code == 0, outcome.exception
+    for note in ("/dev/shm has only 1 MB", "did not hold the workload", "offloading was left out"):
+        assert note in bench.written()
 
 
 def test_tiers_asks_one_rank(bench):

@@ -1,12 +1,15 @@
 """kvtier's gain or loss in plain sentences, against no cache and against each peer's best."""
 
+import math
 from collections.abc import Sequence
+from statistics import variance
 
 from kvtier.bench import offloading
 from kvtier.bench.results import FAILED, Figure, Results, Run
 
 _RIVALS = {"no-cache": "no cache", "lmcache": "LMCache", offloading.NAME: "vLLM's offloading"}
 _LEVEL = 1.02
+_STANDARD_ERRORS = 2
 # Cases of `tiers` in which a cache has nothing to do.
 _COLD, _DEVICE_HIT = "cold", "device hit"
 
@@ -27,7 +30,7 @@ def sentences(results: Results) -> list[str]:
             if ours.system == "kvtier" and (clauses := _clauses(ours, runs)):
                 head = ours.figures[0]
                 lines.append(
-                    f"kvtier is {' and '.join(clauses)}, with a {head.name} of "
+                    f"kvtier is {' and '.join(clauses)}. Its {head.name} is "
                     f"{head.show()}{_failures(ours)} ({case})"
                 )
     return lines or ["No gain was measured: that takes figures from kvtier and another system"]
@@ -40,7 +43,7 @@ def _clauses(ours: Run, runs: Sequence[Run]) -> list[str]:
         if modes:
             best = min(modes, key=lambda run: _cost(run.figures[0]))
             mode = f", its best, as {best.system}" if len(modes) > 1 else ""
-            verdict = _verdict(_cost(head), _cost(best.figures[0]))
+            verdict = _verdict(head, best.figures[0])
             clauses.append(f"{verdict} {name} ({best.figures[0].show()}{mode}{_failures(best)})")
     return clauses
 
@@ -50,10 +53,15 @@ def _cost(figure: Figure) -> float:
     return value if figure.better == "lower" else 1 / value
 
 
-def _verdict(ours: float, theirs: float) -> str:
+def _verdict(our: Figure, their: Figure) -> str:
+    ours, theirs = _cost(our), _cost(their)
     ratio = max(ours, theirs) / min(ours, theirs)
     if ratio < _LEVEL:
         return "level with"
+    samples = [figure.samples for figure in (our, their) if len(figure.samples) > 1]
+    error = math.sqrt(sum(variance(each) / len(each) for each in samples))
+    if abs(our.value - their.value) < _STANDARD_ERRORS * error:
+        return "within the noise of"
     times = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
     return f"{times} times faster than" if ours < theirs else f"{times} times slower than"
 

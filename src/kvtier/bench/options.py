@@ -43,7 +43,11 @@ DiskSize = Annotated[int, _size("The cache's disk tier.")]
 @dataclass
 class Setup:
     systems: Annotated[
-        str | None, Option(help="Names with commas between them.", show_default="all available")
+        str | None,
+        Option(
+            help="Names with commas between them, like no-cache,kvtier,lmcache.",
+            show_default="all available",
+        ),
     ] = None
     output: Annotated[
         Path | None, Option(help="Folder for results and logs.", show_default="in bench-results/")

@@ -106,6 +106,9 @@ class Session:
         self.say(self.results.errors[-1])
         self._save()
 
+    def give_up(self, name: str, why: str) -> None:
+        self.fail(f"{name} {why}")
+
     def check(self, system: System) -> None:
         """Called after each request, to raise if the run must not go on."""
 
@@ -142,11 +145,13 @@ class Session:
         """The systems that --systems names, in the order offered; by default, all installed."""
         missing = {} if find_spec("nixl") else {"nixl": "install nixl"}
         if "lmcache" not in self.results.versions:
-            missing |= dict.fromkeys(lmcache.MODES, "give LMCache's folder as --lmcache-path")
+            advice = "give the folder that holds its dist-info as --lmcache-path"
+            missing |= dict.fromkeys(lmcache.MODES, advice)
         if self.setup.systems is None and not self.setup.lmcache_path:
             return [name for name in offered if name not in missing]
         chosen: set[str] = set()
-        for word in offered if self.setup.systems is None else self.setup.systems.split(","):
+        words = offered if self.setup.systems is None else self.setup.systems.split(",")
+        for word in (each.strip().lower() for each in words):
             names = [n for n in offered if n == word or (word == "lmcache" and n in lmcache.MODES)]
             if not names:
                 raise UserError(f"no system {word!r} here: choose from {', '.join(offered)}")
@@ -242,7 +247,7 @@ class Session:
                 system.wait_until_connected()
                 self.measure(system, measure)
         except (UserError, OSError) as error:
-            self.fail(f"{system.name} did not finish: {error}")
+            self.give_up(system.name, f"did not finish: {error}")
 
     def measure(self, system: System, measure: Measure) -> None:
         try:
@@ -250,7 +255,7 @@ class Session:
             for process in system.processes:
                 process.check_alive()
         except (UserError, OSError) as error:
-            self.fail(f"{system.name} did not finish: {error}")
+            self.give_up(system.name, f"did not finish: {error}")
 
     async def _measure(self, system: System, measure: Measure) -> None:
         async with self.client(system) as client:

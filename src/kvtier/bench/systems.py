@@ -144,6 +144,9 @@ class KVTier(System):
         self.drop_to_disk()
         self.server.clear("disk")
 
+    def has_lost_hits(self) -> bool:
+        return bool(self.server.status()["missed_tokens"].get("evicted"))
+
     def counters(self) -> Counter[str]:
         time.sleep(_STORE_LAG)
         metrics = self.server.metrics()

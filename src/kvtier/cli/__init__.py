@@ -37,6 +37,8 @@ def kvtier(version: Annotated[bool, typer.Option("--version", help="Show it.")] 
 
 def main() -> None:
     logging.basicConfig(format="kvtier: %(message)s")
+    # Its lines are for an engine's log. Commands report the same faults as findings or errors.
+    logging.getLogger("kvtier.engine").setLevel(logging.CRITICAL)
     try:
         app(prog_name="kvtier")
     except UserError as error:

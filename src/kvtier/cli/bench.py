@@ -14,7 +14,11 @@ from kvtier.bench import options
 from kvtier.bench.own.command import Command, parse, starts_vllm
 from kvtier.errors import UserError
 
-app = typer.Typer(help="Measure kvtier beside its limits and its peers.", no_args_is_help=True)
+app = typer.Typer(
+    help="Measure kvtier beside its limits and its peers. "
+    "For your own model: kvtier bench multi-round -- vllm serve MODEL",
+    no_args_is_help=True,
+)
 
 _OWN_HELP = (
     "With `-- vllm serve MODEL ...` at the end, that command runs with no cache, with kvtier and "

@@ -43,7 +43,9 @@ def _check_device(device: Device, deadline: float) -> Iterator[Finding]:
             try:
                 if path.name == "plain":
                     pinned = trials.on_scratch(path, [_TRIAL_BYTES])
-                    yield ok(f"{device.name}, one pinned copy, load and store: {_shown(pinned)}")
+                    yield ok(
+                        f"{device.name}, one pinned copy: {_shown(pinned)} (load, store = 100%)"
+                    )
                 yield ok(f"{device.name}, {path.name}: exact. {_measure(trials, path, pinned)}")
                 exact += 1
             except CopyError as error:

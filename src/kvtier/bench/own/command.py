@@ -29,7 +29,11 @@ _REFUSED = {
 _ELSEWHERE = {"docker", "podman", "nerdctl", "kubectl", "ssh"}
 _SECRET_FLAGS = ("--api-key", "--hf-token")
 _SECRET_VARIABLE = re.compile(r"\w*(KEY|TOKEN|SECRET|PASSWORD)(_\w*)?=(?P<value>.+)", re.S)
-_SECRET_INSIDE = re.compile(r"secret|password|access.key|://[^/\s]*@", re.I)
+_SECRET_INSIDE = re.compile(
+    r"""secret|password|(access|api).key|\.token$|(token|key|sig|credentials?)["']?\s*[:=]"""
+    r"|://[^/\s]*@",
+    re.I,
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ def parse(words: Sequence[str], given: frozenset[str] = frozenset()) -> Command:
     for flag in (DEVICE_FLAG, "--num-gpu-blocks-override"):
         if "device" in given and (place := _place_of(flag, words)):
             raise UserError(f"--device and {flag} in {place} both size the device: give one")
+    _check_allocator(words)
     run = [locate(words[0]), *words[1:]]
     if values(words, "--api-key") is None and config_file_with(words, "--api-key"):
         # Reading the file's key would take a YAML parser, and a flag overrides it.
@@ -82,6 +87,17 @@ def _check_program(words: Sequence[str]) -> None:
         raise UserError(f"set {variable[1]} before `kvtier bench`: the engine inherits it")
     if _ELSEWHERE.intersection(names[:2]):
         raise UserError("run `kvtier bench` where vLLM runs, in the same container if it has one")
+
+
+def _check_allocator(words: Sequence[str]) -> None:
+    """vLLM would run without a cache, and then refuse every connector."""
+    setting = " ".join([os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""), *words])
+    exempt = any(_place_of(f, words) for f in ("--enable-cumem-allocator", "--enable-sleep-mode"))
+    if "expandable_segments:True" in setting and not exempt:
+        raise UserError(
+            "vLLM takes no connector with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True: "
+            "unset that, or add --enable-cumem-allocator to the command"
+        )
 
 
 def _place_of(flag: str, words: Sequence[str]) -> str | None:

@@ -2,9 +2,11 @@
 
 import asyncio
 import shutil
+import subprocess
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Set
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Generic
@@ -29,8 +31,10 @@ Size = Callable[[W, Set[str], Shape, Pace], Sized[W]]
 Measure = Callable[[W, System, Client], AsyncIterator[Run]]
 PEERS = (*lmcache.MODES, offloading.NAME)
 _FIRST_START_SECONDS = 4 * 3600  # it may download and compile the model
+_RESTART_SECONDS = 180  # about the most, once that is done
 _LONG_SECONDS = 3600
 _SAME_DEVICE = 0.05
+_SHARED_MEMORY = "/dev/shm"
 
 
 class OwnSession(Session, Generic[W]):
@@ -46,8 +50,10 @@ class OwnSession(Session, Generic[W]):
         self._workload, self._command, self._no_peers = workload, command, no_peers
         self._names = self.choose(("no-cache", "kvtier", *(() if no_peers else PEERS)))
         self.check_disk(self._names)
-        systems.split_flags(setup.serve_flags)  # a mistake shows now, not after the first system
+        _check_serve_flags(setup.serve_flags)
         self._device = setup.device if "device" in command.given else None
+        if self._device == 0:
+            raise UserError("--device is a size, like 10GB. Choose GPUs with CUDA_VISIBLE_DEVICES")
         self._start_seconds = 0.0
         self.results.paced = False
         for name in ("prefill_speed", "bytes_per_token"):
@@ -71,6 +77,7 @@ class OwnSession(Session, Generic[W]):
             names = self._able_to_run(names)
             sized = size(self._workload, self._command.given, self.shape, self.pace)
             self._announce(sized, len(names))
+            self._note_shared_memory(names)
             measure_sized = partial(measure, sized.workload)
             if first in names:
                 self.measure(system, measure_sized)
@@ -79,6 +86,23 @@ class OwnSession(Session, Generic[W]):
                 with ExitStack() as running:
                     if later := self._start_later(name, running):
                         self.measure(later, measure_sized)
+
+    def measure(
+        self, system: System, measure: Callable[[System, Client], AsyncIterator[Run]]
+    ) -> None:
+        super().measure(system, measure)
+        with suppress(OSError):
+            if isinstance(system, systems.KVTier) and system.has_lost_hits():
+                self.note(
+                    "The RAM and disk did not hold the workload, so the caches lost hits: "
+                    "raise --ram or --disk-size, or lower --device"
+                )
+
+    def give_up(self, name: str, why: str) -> None:
+        if name in PEERS and self.setup.systems is None:
+            self.note(f"{name} was left out, as it {why}")
+        else:
+            super().give_up(name, why)
 
     def check(self, system: System) -> None:
         # A run may be hours long, so it does not go on asking an engine that has died.
@@ -126,10 +150,7 @@ class OwnSession(Session, Generic[W]):
             asyncio.run(self._warm_up(system))
             self._note_differences(system)
         except (UserError, OSError) as error:
-            if name in PEERS and self.setup.systems is None:
-                self.note(f"{name} was left out, as it did not start: {error}")
-            else:
-                self.fail(f"{name} did not start: {error}")
+            self.give_up(name, f"did not start: {error}")
             return None
         return system
 
@@ -143,6 +164,14 @@ class OwnSession(Session, Generic[W]):
             self.note(f"With {system.name} the device holds {tokens:,} tokens, not {first:,}")
         if system.name == offloading.NAME:
             self.note("vLLM's offloading has no disk quota, so it never evicts from disk")
+
+    def _note_shared_memory(self, names: list[str]) -> None:
+        free = shutil.disk_usage(_SHARED_MEMORY).free
+        if set(PEERS) & set(names) and free < self.setup.ram:
+            self.note(
+                f"{_SHARED_MEMORY} has only {format_size(free)} free, less than --ram, so the "
+                "peers may not start or may take a slower way: enlarge it (docker run --shm-size)"
+            )
 
     def _able_to_run(self, names: list[str]) -> list[str]:
         """Also says which peers are left out, and why."""
@@ -175,12 +204,23 @@ class OwnSession(Session, Generic[W]):
             "a second" + f" on each of {shape.ranks} ranks" * (shape.ranks > 1)
         )
         self.note(f"Every system gets {' '.join(flags)}")
+        self.note(f"The disk tiers are in {self.setup.disk_dir}: --disk-dir names another folder")
         for note in sized.notes:
             self.note(note)
-        seconds = count * sized.seconds + max(0, count - 1) * self._start_seconds
+        restart = min(self._start_seconds, _RESTART_SECONDS)
+        seconds = count * sized.seconds + max(0, count - 1) * restart
         self.say(f"This should take about {max(1, round(seconds / 60))} more minute(s)")
         if seconds > _LONG_SECONDS:
             self.say("To shorten it, make the device smaller with --device, or pick --systems")
+
+
+def _check_serve_flags(flags: str) -> None:
+    """A misspelt flag shows now, and not after the first system has taken its minutes."""
+    if words := systems.split_flags(flags):
+        command = [sys.executable, "-m", "kvtier", "serve", *words, "--help"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise UserError(f"--serve-flags: {done.stderr.strip().splitlines()[-1]}")
 
 
 def _with_tier_sizes(setup: Setup, given: Set[str]) -> Setup:
