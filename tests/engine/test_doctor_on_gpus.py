@@ -27,7 +27,7 @@ def test_every_path_is_tried_on_every_gpu_with_every_kind_of_page(examine):
     lines = examine(*doubles)
     assert len(lines) == 8 and all(line.startswith("ok GPU") for line in lines)
     assert sum("one pinned copy" in line for line in lines) == 2
-    assert sum(line.count("%)") for line in lines) == 2 * 3 * 3
+    assert sum(line.count("%, ") for line in lines) == 2 * 3 * 3
     for double in doubles:
         tried = {(b.path, b.to_device, b.pages[0][2]) for b in double.batches}
         for path in ("batch", "kernel", "plain"):

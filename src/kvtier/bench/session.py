@@ -34,6 +34,7 @@ from kvtier.sizes import format_size
 
 Measure = Callable[[System, Client], AsyncIterator[Run]]
 ALL_SYSTEMS = ("floor", "no-cache", "kvtier", *lmcache.MODES)
+_DYING_SECONDS = 2
 _NOT_SETTINGS = ("systems", "output", "disk_dir", "lmcache_path")
 _SECRET_FLAG = re.compile(r"""(--remote|--http-token)[= ]+("[^"]*"|'[^']*'|\S+)""")
 _PACKAGES = ("vllm", "torch", "nixl", "vllm-router")
@@ -255,7 +256,7 @@ class Session:
             for process in system.processes:
                 process.check_alive()
         except (UserError, OSError) as error:
-            self.give_up(system.name, f"did not finish: {error}")
+            self.give_up(system.name, f"did not finish: {_cause(error, system)}")
 
     async def _measure(self, system: System, measure: Measure) -> None:
         async with self.client(system) as client:
@@ -287,6 +288,18 @@ def finish(
         if told:
             sources = {"cached": cached, "computed": sum(r.prompt_tokens for r in told) - cached}
     return Run(system.name, client.case, [*figures, failed], client.requests, sources)
+
+
+def _cause(error: Exception, system: System) -> Exception:
+    """A dying process drops its connections a moment before it has a status to tell."""
+    if isinstance(error, OSError):
+        time.sleep(_DYING_SECONDS)
+        try:
+            for process in system.processes:
+                process.check_alive()
+        except UserError as death:
+            return death
+    return error
 
 
 def _check_target(target: Target, setup: Setup) -> None:
