@@ -18,12 +18,14 @@ OURS = {
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
 RECOMPUTE = {"kv_load_failure_policy": "recompute"}
 FAKE_VLLM = """
-import json, signal, sys
+import json, select, signal, sys
 from kvtier import client, protocol, settings
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 status = client.ask(settings.load_settings({}).socket, protocol.Command("status"))
 print(json.dumps([sys.argv[1:], status["tiers"]["ram"]["capacity_bytes"]]), flush=True)
-sys.stdin.read()
+# A signal that lands just before a blocking read would not be handled until that returns.
+while not select.select([sys.stdin], [], [], 0.05)[0]:
+    pass
 """
 
 
