@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 import aiohttp
 from rich.console import Console
 
-from kvtier.bench.client import Client
-from kvtier.bench.processes import CacheServer, Engine, together
-from kvtier.bench.systems import STALL, KVTier, Plain
 from kvtier.errors import UserError
+from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.processes import CacheServer, Engine, together
+from kvtier.tools.bench.systems import STALL, KVTier, Plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 console = Console(markup=False, highlight=False, soft_wrap=True)

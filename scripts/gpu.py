@@ -44,7 +44,7 @@ def main(result_file: Path) -> int:
             ("doctor", ["-m", "kvtier", "doctor"], {}, 120),
             ("tests", TESTS, {}, 120),
             ("tests with KV in virtual-memory mappings", TESTS, mapped, 90),
-            ("measurements", ["-m", "kvtier.bench.gpu", str(measured)], {}, SECONDS),
+            ("measurements", ["-m", "kvtier.tools.bench.gpu", str(measured)], {}, SECONDS),
         ):
             seconds = min(seconds, int(deadline - time.monotonic()))
             try:

@@ -9,12 +9,12 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from kvtier.bench.scratch import scratch_server
-from kvtier.bench.stand_in import StandIn, links_of
 from kvtier.cli import app
 from kvtier.server.metrics import METRICS
 from kvtier.settings import load_settings
-from kvtier.sizes import parse_size
+from kvtier.settings.sizes import parse_size
+from kvtier.tools.bench.scratch import scratch_server
+from kvtier.tools.bench.stand_in import StandIn, hashes_of
 
 ROOT = Path(__file__).parents[1]
 PROMETHEUS_LABELS = {"instance", "job"}
@@ -30,7 +30,7 @@ def served(tmp_path_factory):
     disk = str(tmp_path_factory.mktemp("disk"))
     with scratch_server(1 << 20, "--disk", disk) as server, StandIn(server.socket) as engine:
         for _ in range(2):
-            engine.look_up(links_of("prompt", 32))
+            engine.look_up(hashes_of("prompt", 32))
         samples = server.metrics().samples
     found = {}
     for sample in samples:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.bench.gpu.targets import judge
-from kvtier.bench.results import Figure
+from kvtier.tools.bench.gpu.targets import judge
+from kvtier.tools.bench.results import Figure
 from tests.support.servers import until
 
 ROOT = Path(__file__).parent.parent

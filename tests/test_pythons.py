@@ -27,7 +27,7 @@ PART = [
     "tests/remote/test_backends.py",
     "tests/server/test_controls.py",
     "tests/simulate",
-    "tests/tiers",
+    "tests/backends",
     "tests/test_examples.py",
     "tests/test_settings.py",
     "tests/test_standard_library.py",

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from kvtier.errors import UserError
 from kvtier.settings import Settings, describe, load_settings, to_environment
-from kvtier.sizes import format_size, parse_size
+from kvtier.settings.sizes import format_size, parse_size
 
 GB, GIB = 10**9, 2**30
 TOML = '# café\nram = "50GB"\ndisk = ["/a", "/b"]\ndisk-size = "0.5TiB"\n'

@@ -5,21 +5,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier import protocol
-from kvtier.cache.core import Cache
-from kvtier.cache.storage import Config
-from kvtier.geometry import Group
+from kvtier.core.core import Cache
+from kvtier.core.storage import Config
+from kvtier.protocol.geometry import Group
+from kvtier.protocol.wire import GREETING, MAGIC, Parser, frame
 from kvtier.server.connections import DECODER
-from kvtier.wire import GREETING, MAGIC, Parser, frame
 
-LINKS = [bytes([n]) * 16 for n in range(3)]
-PIECES = [protocol.Piece(0, LINKS[0], [0, 1]), protocol.Piece(0, LINKS[1], [2, 3], LINKS[0])]
+HASHES = [bytes([n]) * 16 for n in range(3)]
+CHUNKS = [protocol.ChunkKey(0, HASHES[0], 2), protocol.ChunkKey(0, HASHES[1], 2, HASHES[0])]
 SENT = [
     (0, protocol.SchedulerHello("e", "e", "m", "kv_both", {"a": "b"}, (Group(128),), 1)),
-    (1, protocol.WorkerHello("e", 0, (protocol.Part(bytes(8), 100),))),
-    (1, protocol.Store(1, 1, PIECES)),
+    (1, protocol.WorkerHello("e", 0, (protocol.GroupShard(bytes(8), 100),))),
+    (1, protocol.Store(1, 1, CHUNKS)),
     (1, protocol.Copied(1, 2)),
-    (0, protocol.Lookup(1, LINKS, 1, 900, tail_end=700, offers="x")),
-    (1, protocol.Load(2, 1, PIECES)),
+    (0, protocol.Lookup(1, HASHES, 1, 900, tail_end=700, offers="x")),
+    (1, protocol.Load(2, 1, CHUNKS)),
     (0, protocol.Started(1, {"ram": 512})),
     (1, protocol.End(2)),
     (0, protocol.Close(1)),

@@ -10,9 +10,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from typer.testing import CliRunner
 
-from kvtier.bench.results import FAILED, load
 from kvtier.cli.bench import app
 from kvtier.errors import UserError
+from kvtier.tools.bench.results import FAILED, load
 
 SMALL = "multi-round --num-users 3 --qps 30 --time 1 --warmup 0 --user-history-prompt 50"
 

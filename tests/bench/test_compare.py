@@ -1,9 +1,9 @@
 import pytest
 from typer.testing import CliRunner
 
-from kvtier.bench.results import FAILED, Figure, Results, Run, conclusions, save, summarise
 from kvtier.cli.bench import app
 from kvtier.errors import UserError
+from kvtier.tools.bench.results import FAILED, Figure, Results, Run, conclusions, save, summarise
 
 
 def results(times=(1.0, 1.01, 0.99), reused=99.0, failed=0, system="kvtier", **changes):

@@ -1,5 +1,5 @@
-from kvtier.bench.gain import sentences
-from kvtier.bench.results import Request, Results, Run, summarise
+from kvtier.tools.bench.gain import sentences
+from kvtier.tools.bench.results import Request, Results, Run, summarise
 
 
 def results(*runs):

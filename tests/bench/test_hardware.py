@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from kvtier.bench.hardware import limits, remote, rig, server, speeds
 from kvtier.errors import UserError
+from kvtier.tools.bench.hardware import limits, remote, rig, server, speeds
 from tests.support.stores import Cluster, Valkey
 
 

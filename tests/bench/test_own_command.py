@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from kvtier.bench.own.command import parse
 from kvtier.errors import UserError
+from kvtier.tools.bench.own.command import parse
 
 START = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "org/model-1.5B"]
 HARMLESS = [

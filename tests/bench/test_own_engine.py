@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from kvtier.bench import systems
-from kvtier.bench.processes import wait_until
-from kvtier.bench.results import load
 from kvtier.cli.bench import app
 from kvtier.errors import UserError
+from kvtier.tools.bench import systems
+from kvtier.tools.bench.processes import wait_until
+from kvtier.tools.bench.results import load
 from tests.support.serving import SMOLLM
 
 SMALL = "--ram 20MB --disk-size 50MB"

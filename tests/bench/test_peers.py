@@ -6,11 +6,11 @@ from types import SimpleNamespace as Plain
 
 import pytest
 
-from kvtier.bench import offloading, systems
-from kvtier.bench.facts import Shape
-from kvtier.bench.lmcache import LMCacheServer
-from kvtier.bench.options import Setup
 from kvtier.errors import UserError
+from kvtier.tools.bench import offloading, systems
+from kvtier.tools.bench.facts import Shape
+from kvtier.tools.bench.lmcache import LMCacheServer
+from kvtier.tools.bench.options import Setup
 
 
 def test_vllm_builds_its_tiers_from_our_configuration(tmp_path):

@@ -3,8 +3,15 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.bench.processes import CacheServer, Metrics, Process, free_port, together, wait_until
 from kvtier.errors import UserError
+from kvtier.tools.bench.processes import (
+    CacheServer,
+    Metrics,
+    Process,
+    free_port,
+    together,
+    wait_until,
+)
 
 
 def web_server(folder: Path) -> Process:

@@ -1,8 +1,8 @@
 import csv
 from xml.etree import ElementTree
 
-from kvtier.bench import report
-from kvtier.bench.results import Request, Results, Run, save, summarise
+from kvtier.tools.bench import report
+from kvtier.tools.bench.results import Request, Results, Run, save, summarise
 
 MARKUP = "=<script>alert(1)</script>"
 

@@ -1,8 +1,8 @@
 import pytest
 
-from kvtier.bench.options import MultiRound
-from kvtier.bench.results import Request
-from kvtier.bench.workloads.multi_round import schedules, surge_figures
+from kvtier.tools.bench.options import MultiRound
+from kvtier.tools.bench.results import Request
+from kvtier.tools.bench.workloads.multi_round import schedules, surge_figures
 
 
 @pytest.mark.parametrize("users", ["15", "30", "60"])

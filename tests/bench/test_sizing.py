@@ -6,13 +6,13 @@ from dataclasses import asdict
 
 import pytest
 
-from kvtier.bench.conversation import QUESTION_TOKENS
-from kvtier.bench.facts import Pace, Shape
-from kvtier.bench.options import Backlog, MultiRound, NoReuse, SlowDisk, Tiers
-from kvtier.bench.own import sizing
-from kvtier.bench.workloads import backlog
-from kvtier.bench.workloads.multi_round import schedules
 from kvtier.errors import UserError
+from kvtier.tools.bench.conversation import QUESTION_TOKENS
+from kvtier.tools.bench.facts import Pace, Shape
+from kvtier.tools.bench.options import Backlog, MultiRound, NoReuse, SlowDisk, Tiers
+from kvtier.tools.bench.own import sizing
+from kvtier.tools.bench.workloads import backlog
+from kvtier.tools.bench.workloads.multi_round import schedules
 
 SHAPE, PACE = Shape(32_768, 400_000), Pace(20_000, 0.01, 1)
 

@@ -2,8 +2,8 @@ from types import SimpleNamespace as Plain
 
 import torch
 
-from kvtier.bench.soak.run import VERDICTS
-from kvtier.bench.soak.worker import VerifyingWorker
+from kvtier.tools.bench.soak.run import VERDICTS
+from kvtier.tools.bench.soak.worker import VerifyingWorker
 
 
 def test_the_soak_notices_one_wrong_bit_and_blocks_of_another_prompt(tmp_path):

@@ -5,14 +5,14 @@ import signal
 import subprocess
 
 from kvtier import protocol
-from kvtier.bench.stand_in import links_of
+from kvtier.tools.bench.stand_in import hashes_of
 from tests.support.servers import command, files, kvtier, load, store, until
 
 NAME = "[/red]\x1b[2J"  # neither markup nor a terminal control may get through
 
 
 def serve_a_request(server, engine, request_id):
-    engine.look_up(links_of("a", 3), request_id)
+    engine.look_up(hashes_of("a", 3), request_id)
     engine.client.send(protocol.Started(engine.ticket, {"ram": 512, "computed": 257}))
     engine.end_request()
     until(lambda: server.status()["tickets"] == 0)

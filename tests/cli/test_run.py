@@ -19,7 +19,9 @@ NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
 RECOMPUTE = {"kv_load_failure_policy": "recompute"}
 FAKE_VLLM = """
 import json, select, signal, sys
-from kvtier import client, protocol, settings
+from kvtier.protocol import client
+from kvtier import protocol
+from kvtier import settings
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 status = client.ask(settings.load_settings({}).socket, protocol.Command("status"))
 print(json.dumps([sys.argv[1:], status["tiers"]["ram"]["capacity_bytes"]]), flush=True)

@@ -6,13 +6,13 @@ from importlib import metadata
 
 import pytest
 
-from kvtier.bench.scratch import scratch_server
-from kvtier.bench.stand_in import StandIn, links_of
-from kvtier.doctor import gpus, host, round_trip, tiers
+from kvtier.backends.disk import Disk
+from kvtier.backends.memory import Memory
 from kvtier.errors import UserError
 from kvtier.settings import Settings
-from kvtier.tiers.disk import Disk
-from kvtier.tiers.memory import Memory
+from kvtier.tools.bench.scratch import scratch_server
+from kvtier.tools.bench.stand_in import StandIn, hashes_of
+from kvtier.tools.doctor import gpus, host, round_trip, tiers
 from tests.support.stores import Valkey
 
 BARE = """
@@ -50,7 +50,7 @@ def test_it_passes_beside_a_running_server_and_leaves_its_data_alone(tmp_path):
 
     with scratch_server(1 << 20, "--disk", str(tmp_path)) as server:
         with StandIn(server.socket) as engine:
-            assert engine.store(links_of("kept", 4)) == 4
+            assert engine.store(hashes_of("kept", 4)) == 4
         server.clear("ram")
         before = state()
         code, output = doctor("--socket", server.socket, env={"KVTIER_DISK": str(tmp_path)})
@@ -121,7 +121,7 @@ def test_a_frozen_server_and_a_failing_tier_are_failures(monkeypatch, tmp_path):
     with scratch_server(1 << 20, "--remote", Valkey(tmp_path).url) as server:  # never started
         settings = Settings(socket=str(server.socket))
         with StandIn(server.socket) as engine:
-            engine.look_up(links_of("any", 1))
+            engine.look_up(hashes_of("any", 1))
         assert levels(host.socket(settings)) == ["ok", "FAIL"]
         monkeypatch.setattr(host, "_STATUS_SECONDS", 1)
         os.kill(server.pid, signal.SIGSTOP)

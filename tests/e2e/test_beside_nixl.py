@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from kvtier.bench.processes import (
+from kvtier.tools.bench.processes import (
     CacheServer,
     Engine,
     Router,
@@ -12,7 +12,7 @@ from kvtier.bench.processes import (
     together,
     wait_until,
 )
-from kvtier.bench.systems import nixl
+from kvtier.tools.bench.systems import nixl
 from tests.support.serving import TINY_FLAGS, ask, prompt, recomputed, settle, sources, tiny_model
 
 pytestmark = pytest.mark.fault(15)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kvtier.bench.stand_in import aligned_bytes
 from kvtier.engine.layout import Layout, Pages
+from kvtier.tools.bench.stand_in import aligned_bytes
 from tests.support.late_gpu import LateGpu
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from kvtier.doctor import copies, gpus
 from kvtier.engine.copiers.base import CopyError
 from kvtier.settings import Settings
+from kvtier.tools.doctor import copies, gpus
 from tests.support.late_gpu import LateGpu
 
 

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import triton
 
-from kvtier.bench.stand_in import links_of
 from kvtier.engine import pool
 from kvtier.engine.copiers import gpu
 from kvtier.engine.copiers.base import MAX_BATCH_PAGES, NO_FENCE, CopyError
-from kvtier.protocol import Load, Store, Welcome
+from kvtier.engine.transfer import Load, Store
+from kvtier.protocol import Welcome
+from kvtier.tools.bench.stand_in import hashes_of
 from tests.support import late_gpu
 from tests.support.servers import kvtier, until
 
@@ -24,7 +25,7 @@ PATHS = [
     ("hip", "plain"),
 ]
 every_path = pytest.mark.parametrize(("vendor", "path"), PATHS)
-LINKS = links_of("prompt", 4)  # of two blocks each
+HASHES = hashes_of("prompt", 4)  # of two blocks each
 
 
 @pytest.fixture
@@ -34,13 +35,13 @@ def server(lab):
 
 def round_trip_is_exact(kv, engine):
     """The model's work is still queued when each transfer starts."""
-    links, blocks = links_of(str(np.random.random()), 4), [9, 3, 60, 7, 21, 20, 2, 44]
+    prefix_hashes, blocks = hashes_of(str(np.random.random()), 4), [9, 3, 60, 7, 21, 20, 2, 44]
     written = []
-    engine.look_up(links)
+    engine.look_up(prefix_hashes)
     kv.gpu.compute(lambda: (kv.scramble(), written.append(kv.read())))
-    stored = engine.store(links)
+    stored = engine.store(prefix_hashes)
     kv.gpu.compute(lambda: kv.fill(0))
-    loaded = engine.load(links, blocks)
+    loaded = engine.load(prefix_hashes, blocks)
     kv.gpu.synchronize()
     expected = np.zeros_like(written[0])
     expected[blocks] = written[0][:8]
@@ -125,9 +126,9 @@ def test_the_double_shows_a_mistake(lab, server, make_kv, monkeypatch, vendor, p
 @pytest.mark.parametrize("path", ["batch", "kernel"])
 def test_batches_are_capped(lab, server, make_kv, path):
     kv = make_kv(sizes=[8] * 100, blocks=128)
-    engine, links = kv.engine(lab, copy_path=path), links_of("many", 64)
-    engine.look_up(links)
-    assert engine.store(links) == 64
+    engine, prefix_hashes = kv.engine(lab, copy_path=path), hashes_of("many", 64)
+    engine.look_up(prefix_hashes)
+    assert engine.store(prefix_hashes) == 64
     counts = [len(batch.pages) for batch in kv.gpu.batches]
     assert sum(counts) == 12_800 and max(counts) <= MAX_BATCH_PAGES
 
@@ -136,7 +137,7 @@ def test_a_second_batch_is_queued_while_the_first_runs(lab, server, make_kv):
     kv = make_kv(sizes=(4096, 512, 64))
     engine = kv.engine(lab, copy_path="batch")
     kv.gpu.fault = lambda batch: "hang"
-    engine.shard.start([Store(1, 0, engine.pieces(LINKS, None))])
+    engine.shard.start([Store(1, 0, engine.pieces(HASHES, None))])
     until(lambda: len(kv.gpu.batches) == 2 and kv.gpu.hanging.is_set())
     assert len({batch.stream for batch in kv.gpu.batches}) == 1  # so they end in turn
     kv.gpu.released.set()
@@ -147,7 +148,7 @@ def test_nothing_is_queued_before_the_fence_has_passed(lab, server, make_kv):
     kv, seen = make_kv(), []
     engine = kv.engine(lab, copy_path="batch")
     kv.gpu.compute(lambda: seen.append(len(kv.gpu.batches)))
-    assert engine.store(LINKS) == 4 and seen == [0]
+    assert engine.store(HASHES) == 4 and seen == [0]
 
 
 def test_nothing_is_compiled_after_the_start_or_where_vllms_monitor_looks(lab, server, make_kv):
@@ -188,9 +189,9 @@ def test_a_copy_that_fails_is_a_failed_load_with_nothing_left_running(
 ):
     kv = make_kv(vendor)
     engine = kv.engine(lab, copy_path=path)
-    engine.store(LINKS)
+    engine.store(HASHES)
     kv.gpu.fault = lambda batch: "error"
-    assert engine.load(LINKS) == 0
+    assert engine.load(HASHES) == 0
     assert path == "kernel" or not kv.gpu.queued(kv.gpu.batches[-1].stream)
     assert vendor == "cuda" or not kv.gpu.last_error  # torch would raise it
     kv.gpu.fault = lambda batch: None
@@ -205,20 +206,22 @@ def test_a_hung_copy_fails_its_job_and_keeps_its_slots_until_it_ends(
 ):
     kv = make_kv()
     engine = kv.engine(lab, copy_path="batch", deadline=1)
-    engine.store(LINKS)
+    engine.store(HASHES)
     kv.gpu.fault = lambda batch: hang
-    links = LINKS if kind is Load else links_of("other", 4)
-    job = finish(engine, kind(100, 0, engine.pieces(links, None)))
+    prefix_hashes = HASHES if kind is Load else hashes_of("other", 4)
+    job = finish(engine, kind(100, 0, engine.pieces(prefix_hashes, None)))
     assert (job.copied, job.stuck) == (0, list(range(8)))
     assert engine.shard.load_hung == (kind is Load) and "a copy has hung" in caplog.text
 
     until(lambda: not server.status()["engines"][0]["ready"])
     shown = " ".join(kvtier("status", "--socket", lab.socket).stdout.split())
     assert "serves without the cache. In shard 0: a copy has hung" in shown
-    assert engine.look_up(LINKS).hit == engine.load(LINKS) == engine.store(links_of("b", 1)) == 0
+    assert engine.look_up(HASHES).hit == engine.load(HASHES) == engine.store(hashes_of("b", 1)) == 0
     assert server.status()["pins"] == 4
     neighbour = make_kv().engine(lab)
-    assert neighbour.store(links) == neighbour.load(links) == 4  # the chunks are not held up
+    assert (
+        neighbour.store(prefix_hashes) == neighbour.load(prefix_hashes) == 4
+    )  # the chunks are not held up
     neighbour.close()
     chunks = server.status()["tiers"]["ram"]["chunks"]
 
@@ -232,7 +235,7 @@ def test_an_engine_stops_though_a_copy_hangs(lab, server, make_kv):
     kv = make_kv()
     engine = kv.engine(lab, copy_path="batch", deadline=1)
     kv.gpu.fault = lambda batch: "hang"
-    engine.shard.start([Store(1, 0, engine.pieces(LINKS, None))])
+    engine.shard.start([Store(1, 0, engine.pieces(HASHES, None))])
     assert kv.gpu.hanging.wait(30)
     engine.close()
     assert server.status()["pins"] == 4 and kv.gpu.registered
@@ -244,7 +247,7 @@ def test_a_dead_servers_pool_stays_mapped_until_its_copies_end(lab, server, make
     kv = make_kv()
     engine = kv.engine(lab, copy_path="kernel", deadline=1)
     kv.gpu.fault = lambda batch: "hang"
-    engine.shard.start([Store(1, 0, engine.pieces(LINKS, None))])
+    engine.shard.start([Store(1, 0, engine.pieces(HASHES, None))])
     assert kv.gpu.hanging.wait(30)
     first_pool = set(kv.gpu.registered)
     server.kill()
@@ -278,12 +281,12 @@ def test_a_segment_that_cannot_be_locked_slows_only_itself(lab, make_kv, monkeyp
     lab.server(ram="64KiB")
     kv = make_kv()
     monkeypatch.setattr(pool.MappedPool, "__init__", in_halves)
-    engine, links = kv.engine(lab, copy_path=path), links_of("whole pool", 8)
+    engine, prefix_hashes = kv.engine(lab, copy_path=path), hashes_of("whole pool", 8)
     assert "1 of the pool's 2 segments are not page-locked" in caplog.text
     expected = kv.read()[:16]
-    assert engine.store(links) == 8
+    assert engine.store(prefix_hashes) == 8
     kv.fill(0)
-    assert engine.load(links) == 8 and np.array_equal(kv.read()[:16], expected)
+    assert engine.load(prefix_hashes) == 8 and np.array_equal(kv.read()[:16], expected)
     pages = [batch.path for batch in kv.gpu.batches for _ in batch.pages]
     assert pages.count(path) == pages.count("plain") == 16
 

@@ -7,11 +7,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpretedFunction
 
-from kvtier.bench.stand_in import aligned_bytes
 from kvtier.engine.copiers import kernel
 from kvtier.engine.copiers.base import CopyError
 from kvtier.engine.layout import Layout, Pages
-from kvtier.protocol import SKIP, Piece
+from kvtier.engine.transfer import ChunkCopy
+from kvtier.protocol import SKIP
+from kvtier.tools.bench.stand_in import aligned_bytes
 
 BLOCKS = 12
 
@@ -50,7 +51,7 @@ def test_it_is_exact_on_random_layouts(sizes, padding, by_block, blocks, to_devi
             place += size
 
     layers = list(map(Pages, (starts + kv.ctypes.data).tolist(), strides, sizes))
-    copies = Layout([layers], BLOCKS).plan([Piece(0, b"", blocks)], [64], pool.ctypes.data)
+    copies = Layout([layers], BLOCKS).plan([ChunkCopy(0, b"", blocks)], [64], pool.ctypes.data)
     for size in set(copies.sizes.tolist()):
         device, host = (column[copies.sizes == size] for column in copies[:2])
         interpret(*((host, device) if to_device else (device, host)), size)

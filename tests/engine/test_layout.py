@@ -14,8 +14,9 @@ from kvtier.engine.copiers.base import NO_FENCE
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.copiers.cpu import Cpu
 from kvtier.engine.layout import Layout, Pages
+from kvtier.engine.transfer import ChunkCopy
 from kvtier.errors import UserError
-from kvtier.protocol import SKIP, Piece
+from kvtier.protocol import SKIP
 
 BLOCKS = 9
 
@@ -74,7 +75,7 @@ def test_blocks_arrive_whole_and_nothing_else_changes(shape, sources, targets, s
     slot = 3 * layout_of(old).block_bytes[0]
     pool = np.zeros(2 * slot + 7, np.uint8)
     for views, blocks, to_device in ((old, sources, False), (new, targets, True)):
-        pieces = [Piece(0, bytes(16), blocks[:3]), Piece(0, bytes(16), blocks[3:])]
+        pieces = [ChunkCopy(0, bytes(16), blocks[:3]), ChunkCopy(0, bytes(16), blocks[3:])]
         copies = layout_of(views).plan(pieces, [slot + 7, 0], pool.ctypes.data)
         path = Cpu().open("batch")
         copier = Copier(Cpu(), dict.fromkeys(copies.sizes.tolist(), (path,)), to_device)
@@ -86,7 +87,7 @@ def test_blocks_arrive_whole_and_nothing_else_changes(shape, sources, targets, s
 
 def test_the_layers_of_a_contiguous_block_are_one_copy_and_aliases_none():
     _, views = views_of("BLHNC", 3, 16, 2, 8, torch.bfloat16, 1, 0, 0)
-    copies = layout_of([*views, views[0]]).plan([Piece(0, bytes(16), [4])], [0], 0)
+    copies = layout_of([*views, views[0]]).plan([ChunkCopy(0, bytes(16), [4])], [0], 0)
     assert copies.sizes.tolist() == [3 * 16 * 2 * 16 * 2]
 
 
@@ -98,7 +99,7 @@ def test_a_block_in_several_pieces_is_refused():
 
 def test_a_block_beyond_the_device_is_never_copied():
     with pytest.raises(IndexError):
-        layout_of([torch.zeros(BLOCKS, 1, 16, 8)]).plan([Piece(0, bytes(16), [BLOCKS])], [0], 0)
+        layout_of([torch.zeros(BLOCKS, 1, 16, 8)]).plan([ChunkCopy(0, bytes(16), [BLOCKS])], [0], 0)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)

@@ -6,12 +6,12 @@ from concurrent.futures import wait
 import numpy as np
 import pytest
 
-from kvtier.bench.stand_in import aligned_bytes, links_of
 from kvtier.engine.copiers.base import CopyError
 from kvtier.engine.copiers.cpu import Cpu
 from kvtier.engine.copiers.selftest import self_test
 from kvtier.engine.copiers.trials import Speeds, Trials
 from kvtier.engine.layout import Layout, Pages
+from kvtier.tools.bench.stand_in import aligned_bytes, hashes_of
 from tests.support.servers import until
 
 PATHS = ("batch", "kernel", "plain")
@@ -108,8 +108,8 @@ def test_the_fastest_is_taken_for_each_size_and_direction(lab, make_kv, monkeypa
     caplog.set_level(logging.INFO, "kvtier")
     lab.server()
     kv = make_kv(sizes=(512, 4096))
-    engine, links = kv.engine(lab), links_of("prompt", 2)
-    assert engine.store(links) == engine.load(links) == 2
+    engine, prefix_hashes = kv.engine(lab), hashes_of("prompt", 2)
+    assert engine.store(prefix_hashes) == engine.load(prefix_hashes) == 2
     used = {(batch.pages[0][2], batch.to_device): batch.path for batch in kv.gpu.batches}
     assert used == {
         (512, True): "kernel",

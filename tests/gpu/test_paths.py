@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from kvtier.bench.gpu.rig import engine_for, random_kv
-from kvtier.bench.scratch import scratch_server
-from kvtier.bench.stand_in import links_of
 from kvtier.engine.copiers.base import CopyError, UnsupportedError
 from kvtier.engine.copiers.cpu import Cpu
 from kvtier.engine.copiers.devices import device_for
 from kvtier.engine.copiers.gpu import Gpu
 from kvtier.engine.copiers.trials import PAGE_SIZES
+from kvtier.tools.bench.gpu.rig import engine_for, random_kv
+from kvtier.tools.bench.scratch import scratch_server
+from kvtier.tools.bench.stand_in import hashes_of
 
 pytestmark = pytest.mark.gpu
 BLOCKS, CHUNKS = 640, 40
@@ -46,13 +46,16 @@ def behind_slow_work(place, write):
 def check_round_trip(place, server, sizes, path):
     layers = sizes * (2 if sum(sizes) > 32768 else 8)  # more bytes or pages than a batch takes
     kv, expected = random_kv(place, layers, BLOCKS), random_kv(place, layers, BLOCKS)
-    links, blocks = links_of(os.urandom(8).hex(), CHUNKS), np.random.permutation(BLOCKS).tolist()
+    prefix_hashes, blocks = (
+        hashes_of(os.urandom(8).hex(), CHUNKS),
+        np.random.permutation(BLOCKS).tolist(),
+    )
     with engine_for(server.socket, kv, path) as engine:
-        engine.look_up(links)
+        engine.look_up(prefix_hashes)
         behind_slow_work(place, lambda: [*map(torch.Tensor.copy_, kv, expected)])
-        assert engine.store(links) == CHUNKS
+        assert engine.store(prefix_hashes) == CHUNKS
         behind_slow_work(place, lambda: [*map(torch.Tensor.zero_, kv)])
-        assert engine.load(links, blocks) == CHUNKS
+        assert engine.load(prefix_hashes, blocks) == CHUNKS
     assert all(torch.equal(new[blocks], old) for new, old in zip(kv, expected, strict=True))
 
 

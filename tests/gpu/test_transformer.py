@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from kvtier import protocol
-from kvtier.bench.gpu.model import VOCABULARY, Transformer
-from kvtier.bench.gpu.rig import engine_for
-from kvtier.bench.stand_in import links_of
+from kvtier.tools.bench.gpu.model import VOCABULARY, Transformer
+from kvtier.tools.bench.gpu.rig import engine_for
+from kvtier.tools.bench.stand_in import hashes_of
 from tests.support.servers import flush
 
 pytestmark = pytest.mark.gpu
@@ -14,7 +14,10 @@ BLOCKS, CHUNKS, STORED = 160, 4, 1024
 def test_logits_are_the_same_with_kv_from_ram_and_from_disk(place, lab):
     server = lab.server("--disk", lab.disk, ram="64MiB")
     model = Transformer(place, layers=4, width=256, blocks=BLOCKS)
-    tokens, links = torch.randint(VOCABULARY, (STORED + 40,), device=place), links_of("a", CHUNKS)
+    tokens, prefix_hashes = (
+        torch.randint(VOCABULARY, (STORED + 40,), device=place),
+        hashes_of("a", CHUNKS),
+    )
 
     def go_on(table):
         return model.logits(tokens[STORED:], table, STORED)
@@ -22,9 +25,9 @@ def test_logits_are_the_same_with_kv_from_ram_and_from_disk(place, lab):
     with engine_for(server.socket, model.kv) as engine:
         table = torch.randperm(BLOCKS, device=place)
         blocks = table.tolist()
-        engine.look_up(links)
+        engine.look_up(prefix_hashes)
         recomputed = model.logits(tokens, table)[STORED:]
-        assert engine.store(links, blocks) == CHUNKS
+        assert engine.store(prefix_hashes, blocks) == CHUNKS
         expected = go_on(table)
         torch.testing.assert_close(expected, recomputed, atol=0.2, rtol=0)  # they round apart
 
@@ -33,8 +36,8 @@ def test_logits_are_the_same_with_kv_from_ram_and_from_disk(place, lab):
             for layer in model.kv:
                 layer.zero_()
             assert (go_on(table) - expected).abs().max() > 0.2  # the KV matters
-            assert engine.look_up(links).tiers == bytes([tier]) * CHUNKS
-            assert engine.load(links, table.tolist()) == CHUNKS
+            assert engine.look_up(prefix_hashes).tiers == bytes([tier]) * CHUNKS
+            assert engine.load(prefix_hashes, table.tolist()) == CHUNKS
             assert torch.equal(go_on(table), expected)
             engine.end_request()
             flush(server)

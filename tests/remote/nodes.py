@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kvtier.bench.processes import CacheServer, wait_until
-from kvtier.bench.stand_in import StandIn
+from kvtier.tools.bench.processes import CacheServer, wait_until
+from kvtier.tools.bench.stand_in import StandIn
 
 PASSWORD = "s3cr3t/p@ss word"
 
@@ -11,8 +11,8 @@ def on(*kinds):
     return pytest.mark.parametrize("store", kinds, indirect=True)
 
 
-def name_of(store, link):
-    (name,) = (name for name in store.names() if link.hex() in name)
+def name_of(store, prefix_hash):
+    (name,) = (name for name in store.names() if prefix_hash.hex() in name)
     return name
 
 
@@ -31,13 +31,13 @@ class Node:
     def remote(self):
         return self.server.status()["tiers"]["remote"]["queues"][0]
 
-    def store(self, links):
-        kv = self._kv(links)
+    def store(self, prefix_hashes):
+        kv = self._kv(prefix_hashes)
         self.engine.kv[:, : kv.shape[1]] = kv
-        assert self.engine.store(links) == len(links)
+        assert self.engine.store(prefix_hashes) == len(prefix_hashes)
 
-    def share(self, links):
-        self.store(links)
+    def share(self, prefix_hashes):
+        self.store(prefix_hashes)
         self.flush()
 
     def flush(self):
@@ -45,17 +45,17 @@ class Node:
             lambda: not self.server.status()["tiers"]["remote"]["pending_writes"], "the writes", 20
         )
 
-    def load(self, links):
+    def load(self, prefix_hashes):
         """How many chunks arrived. Each must be exact."""
         self.engine.kv[:] = 0
-        count = self.engine.load(links)
+        count = self.engine.load(prefix_hashes)
         blocks = count * self.engine.chunk_blocks
-        assert np.array_equal(self.engine.kv[:, :blocks], self._kv(links)[:, :blocks])
+        assert np.array_equal(self.engine.kv[:, :blocks], self._kv(prefix_hashes)[:, :blocks])
         return count
 
-    def fetch(self, links):
-        hit = self.engine.look_up(links).hit
-        return self.load(links[:hit]) if hit else 0
+    def fetch(self, prefix_hashes):
+        hit = self.engine.look_up(prefix_hashes).hit
+        return self.load(prefix_hashes[:hit]) if hit else 0
 
     def wait_for_remote(self, up):
         wait_until(lambda: self.remote["up"] == up, f"the remote's `up` to be {up}", 30)
@@ -68,7 +68,9 @@ class Node:
             30,
         )
 
-    def _kv(self, links):
+    def _kv(self, prefix_hashes):
         shape = self.engine.kv[:, : self.engine.chunk_blocks].shape
-        chunks = [np.random.default_rng([*k]).integers(1, 256, shape, np.uint8) for k in links]
+        chunks = [
+            np.random.default_rng([*k]).integers(1, 256, shape, np.uint8) for k in prefix_hashes
+        ]
         return np.concatenate(chunks, axis=1)

@@ -7,12 +7,12 @@ import time
 import pytest
 import valkey
 
-from kvtier.cache.io import Blob, Outcome
-from kvtier.cache.remote import probe_seconds
-from kvtier.doctor import tiers as doctor
+from kvtier.backends.remote import open_remote
+from kvtier.core.io import ChunkRef, Outcome
+from kvtier.core.remote import probe_seconds
 from kvtier.errors import UserError
 from kvtier.settings import Settings
-from kvtier.tiers.remote import open_remote
+from kvtier.tools.doctor import tiers as doctor
 from tests.remote.nodes import name_of, on
 
 SIZE = 3_000_001  # larger than any buffer on the way
@@ -24,33 +24,33 @@ def backend_of(store, url=None, ttl=1000):
 
 def written(backend, count, size=SIZE):
     pool = memoryview(bytearray(os.urandom(count * size)))
-    blobs = [Blob(os.urandom(24), b"", size, n * size) for n in range(count)]
-    backend.write(blobs, pool)
-    return blobs, pool
+    refs = [ChunkRef(os.urandom(24), b"", size, n * size) for n in range(count)]
+    backend.write(refs, pool)
+    return refs, pool
 
 
-def exists(backend, blobs):
-    return backend.probe([[blob.key] for blob in blobs], 1)
+def exists(backend, refs):
+    return backend.probe([[ref.key] for ref in refs], 1)
 
 
 @on("valkey", "password", "tls", "cluster", "tls-cluster", "s3")
 def test_round_trip(store):
     backend = backend_of(store)
     assert backend.probe([], 0) == set()
-    blobs, pool = written(backend, 4)
-    assert exists(backend, blobs) == {blob.key for blob in blobs}
+    refs, pool = written(backend, 4)
+    assert exists(backend, refs) == {ref.key for ref in refs}
     other = memoryview(bytearray(len(pool)))
-    assert [backend.read(blob, other) for blob in blobs] == [Outcome.OK] * 4
+    assert [backend.read(ref, other) for ref in refs] == [Outcome.OK] * 4
     assert other.tobytes() == pool.tobytes()
-    backend.delete(blobs[2:])
-    assert exists(backend, blobs) == {blob.key for blob in blobs[:2]}
-    assert backend.read(blobs[2], other) is Outcome.MISSING
+    backend.delete(refs[2:])
+    assert exists(backend, refs) == {ref.key for ref in refs[:2]}
+    assert backend.read(refs[2], other) is Outcome.MISSING
 
 
 @on("password", "tls")
 def test_redis_schemes_reach_the_same_entries(store):
-    blobs, _ = written(backend_of(store), 1, 10)
-    assert exists(backend_of(store, store.url.replace("valkey", "redis", 1)), blobs)
+    refs, _ = written(backend_of(store), 1, 10)
+    assert exists(backend_of(store, store.url.replace("valkey", "redis", 1)), refs)
 
 
 @on("valkey", "s3")
@@ -59,43 +59,43 @@ def test_stored_format(store):
     key = bytes(range(24))
     name = ("cache/kvtier-v1/" if store.url.startswith("s3") else "kvtier:v1:") + key.hex()
     value = b"KVTC\1\0\0\0" + key + b"\3\0\0\0\0\0\0\0" + bytes.fromhex("50392f89945faf78") + b"abc"
-    backend, blob, pool = backend_of(store), Blob(key, b"", 3), memoryview(bytearray(3))
-    backend.write([blob], memoryview(b"abc"))
+    backend, ref, pool = backend_of(store), ChunkRef(key, b"", 3), memoryview(bytearray(3))
+    backend.write([ref], memoryview(b"abc"))
     assert (store.names(), store.get(name)) == ([name], value)
-    assert (backend.read(blob, pool), pool) == (Outcome.OK, b"abc")
+    assert (backend.read(ref, pool), pool) == (Outcome.OK, b"abc")
 
 
 @on("valkey", "cluster", "s3")
 def test_damaged_values_are_corrupt_and_stay_inside_their_slot(store):
     backend = backend_of(store)
-    (blob, neighbour), pool = written(backend, 2, 50_000)
-    name, beside = name_of(store, blob.key), pool[blob.size :].tobytes()
+    (ref, neighbour), pool = written(backend, 2, 50_000)
+    name, beside = name_of(store, ref.key), pool[ref.size :].tobytes()
     good = store.get(name)
     flipped = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in (0, 4, 8, 32, 40, 9000)]
     swapped = store.get(name_of(store, neighbour.key))
     for value in (*flipped, swapped, good[:-1], good[:10], b"", good + b"x", good * 2):
         store.put(name, value)
-        assert backend.read(blob, pool) is Outcome.CORRUPT
-        assert pool[blob.size :] == beside
+        assert backend.read(ref, pool) is Outcome.CORRUPT
+        assert pool[ref.size :] == beside
     store.put(name, good)
-    assert backend.read(blob, pool) is Outcome.OK
+    assert backend.read(ref, pool) is Outcome.OK
 
 
 def test_an_entry_of_another_type_is_corrupt(store):
     backend = backend_of(store)
-    (blob,), pool = written(backend, 1, 10)
-    name = name_of(store, blob.key)
+    (ref,), pool = written(backend, 1, 10)
+    name = name_of(store, ref.key)
     store.delete(name)
     store.command("LPUSH", name, "x")
-    assert backend.read(blob, pool) is Outcome.CORRUPT
+    assert backend.read(ref, pool) is Outcome.CORRUPT
 
 
 @on("valkey", "s3")
 def test_what_the_store_has_is_not_sent_again(store):
     backend = backend_of(store)
-    (blob,), pool = written(backend, 1, 10)
-    store.put(name := name_of(store, blob.key), b"earlier")
-    backend.write([blob], pool)
+    (ref,), pool = written(backend, 1, 10)
+    store.put(name := name_of(store, ref.key), b"earlier")
+    backend.write([ref], pool)
     assert store.get(name) == b"earlier"
 
 
@@ -105,9 +105,9 @@ def test_a_lookup_is_not_a_round_trip_a_key(store):
         return sum(client.info("stats")["total_reads_processed"] for client in store.clients)
 
     backend = backend_of(store)
-    blobs, _ = written(backend, 500, 10)
+    refs, _ = written(backend, 500, 10)
     before = reads()
-    assert len(exists(backend, blobs)) == 500
+    assert len(exists(backend, refs)) == 500
     assert reads() - before < 25
     assert all(client.dbsize() for client in store.clients)
 
@@ -115,27 +115,27 @@ def test_a_lookup_is_not_a_round_trip_a_key(store):
 @on("s3")
 def test_an_s3_lookup_stops_at_a_gap_and_before_its_deadline(store):
     backend = backend_of(store)
-    blobs, _ = written(backend, 70, 10)
+    refs, _ = written(backend, 70, 10)
     assert 0 < backend._search_seconds < probe_seconds(5)
     backend._search_seconds = 60
-    assert len(exists(backend, blobs)) == 70
-    assert exists(backend, [Blob(bytes(24), b"", 10), *blobs]) == {blobs[0].key}
+    assert len(exists(backend, refs)) == 70
+    assert exists(backend, [ChunkRef(bytes(24), b"", 10), *refs]) == {refs[0].key}
     backend._search_seconds = 0
-    assert exists(backend, blobs) == {blob.key for blob in blobs[:2]}
+    assert exists(backend, refs) == {ref.key for ref in refs[:2]}
 
 
 @on("valkey", "cluster")
 def test_entries_expire_unless_they_are_used(store):
     backend = backend_of(store, ttl=1000)
-    (blob,), _ = written(backend, 1, 10)
-    name = name_of(store, blob.key)
+    (ref,), _ = written(backend, 1, 10)
+    name = name_of(store, ref.key)
     assert 900 < store.command("TTL", name) <= 1000
     store.command("EXPIRE", name, 100)
-    assert exists(backend, [blob])
+    assert exists(backend, [ref])
     assert store.command("TTL", name) > 900
-    assert exists(backend_of(store, ttl=1), [blob])
+    assert exists(backend_of(store, ttl=1), [ref])
     time.sleep(1.1)
-    assert not exists(backend, [blob])
+    assert not exists(backend, [ref])
 
 
 @on("valkey", "cluster")
@@ -151,19 +151,19 @@ def test_a_prefix_is_not_a_pattern(store):
 @on("cluster")
 def test_reads_and_writes_follow_a_slot_that_has_moved(store):
     backend = backend_of(store)
-    (blob,), pool = written(backend, 1, 10)
-    reader, name = backend_of(store), name_of(store, blob.key)
+    (ref,), pool = written(backend, 1, 10)
+    reader, name = backend_of(store), name_of(store, ref.key)
     reader.probe([], 0)
-    backend.delete([blob])
+    backend.delete([ref])
     slot = store.clients[0].execute_command("CLUSTER", "KEYSLOT", name)
     target = store.clients[0 if slot > 8000 else 2]
     target.execute_command("CLUSTER", "BUMPEPOCH")  # or gossip could take the slot back
     for client in (target, *store.clients):
         client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target.cluster("MYID"))
     backend._refresh = lambda keys: [False]  # or it would learn of the move before it writes
-    backend.write([blob], pool)
+    backend.write([ref], pool)
     assert target.exists(name)
-    assert reader.read(blob, pool) is Outcome.OK
+    assert reader.read(ref, pool) is Outcome.OK
 
 
 @on("tls")
@@ -187,8 +187,8 @@ def test_s3_takes_its_keys_from_the_shared_file_and_its_endpoint_from_a_variable
     monkeypatch.setenv("AWS_PROFILE", "p")
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", store.endpoint)
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", store.endpoint)  # should the file be overlooked
-    (blob,), _ = written(backend_of(store, "s3://bucket"), 1, 10)
-    assert store.names() == [f"kvtier-v1/{blob.key.hex()}"]
+    (ref,), _ = written(backend_of(store, "s3://bucket"), 1, 10)
+    assert store.names() == [f"kvtier-v1/{ref.key.hex()}"]
 
 
 @on("s3")
@@ -222,7 +222,7 @@ def test_a_mistaken_url_gets_advice(url, advice):
 
 @pytest.mark.parametrize(("extra", "client"), [("valkey", "valkey"), ("s3", "obstore.store")])
 def test_a_missing_extra_names_the_install_command(monkeypatch, extra, client):
-    monkeypatch.delitem(sys.modules, f"kvtier.tiers.{extra}", raising=False)
+    monkeypatch.delitem(sys.modules, f"kvtier.backends.{extra}", raising=False)
     monkeypatch.setitem(sys.modules, client, None)
     with pytest.raises(UserError, match=rf"pip install '\.\[{extra}\]'"):
         open_remote(f"{extra}://127.0.0.1", 1, 1)

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvtier.cache.chunk import Visit
+from kvtier.core.chunk import Visit
 from kvtier.server import node
 from kvtier.settings import Settings
 

@@ -12,9 +12,9 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from kvtier import protocol
-from kvtier.client import Client, ask
+from kvtier.protocol.client import Client, ask
+from kvtier.protocol.wire import GREETING, LENGTH, MAGIC, Parser, frame
 from kvtier.server.http import _refusal
-from kvtier.wire import GREETING, LENGTH, MAGIC, Parser, frame
 from tests.support.servers import files, flush, load, request, store, until
 
 HELLO = GREETING.pack(MAGIC, protocol.VERSION)
@@ -60,9 +60,9 @@ def test_bad_clients_are_refused_with_a_reason_and_the_server_lives(lab):
         (frames(SCHEDULER, SCHEDULER), "a second hello"),
         (frames(SCHEDULER, protocol.End(1)), "not a scheduler's"),
         (frames(SCHEDULER, protocol.Lookup(1, [b"../../etc/passwd/"])), "bad frame"),
-        (frames(SCHEDULER, protocol.Lookup(1, [bytes(16)] * (protocol.MAX_PIECES + 1))), "length"),
+        (frames(SCHEDULER, protocol.Lookup(1, [bytes(16)] * (protocol.MAX_CHUNKS + 1))), "length"),
         (frames(WORKER, protocol.Copied(1, 1)), "more pieces copied"),
-        (frames(WORKER, protocol.Load(1, 1, [protocol.Piece(0, bytes(16), [0])])), "a group"),
+        (frames(WORKER, protocol.Load(1, 1, [protocol.ChunkKey(0, bytes(16), 1)])), "a group"),
     ]:
         assert reason in refusal(lab.socket, data)
     *allowed, one_more = (protocol.Lookup(n, []) for n in range(protocol.MAX_OPEN + 1))

@@ -8,21 +8,22 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.autostart import ensure_server, with_socket
-from kvtier.bench.stand_in import links_of
-from kvtier.client import ask
+from kvtier.engine.autostart import ensure_server, with_socket
+from kvtier.engine.transfer import Load
 from kvtier.errors import UserError
-from kvtier.protocol import Command, Load
+from kvtier.protocol import Command
+from kvtier.protocol.client import ask
 from kvtier.settings import Settings
+from kvtier.tools.bench.stand_in import hashes_of
 from tests.support.servers import flush, kvtier, load, store, until
 
 STOPS_IN_A_STORE = """
 import os, signal, sys, time
-from kvtier.bench.stand_in import StandIn, links_of
+from kvtier.tools.bench.stand_in import StandIn, hashes_of
 from kvtier.engine.layout import Layout
 engine = StandIn(sys.argv[1])
 Layout.plan = lambda *_: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(60))
-engine.store(links_of("a", 8))
+engine.store(hashes_of("a", 8))
 """
 
 
@@ -57,7 +58,7 @@ def test_a_load_ends_when_the_server_dies_or_freezes_and_caching_resumes(lab, nu
     server.kill()
     server = lab.server("--disk", lab.disk, "--disk-bandwidth", "100kB")
     engine = lab.engine()
-    engine.shard.start([Load(1000, 0, engine.pieces(links_of("a", 100), None))])
+    engine.shard.start([Load(1000, 0, engine.pieces(hashes_of("a", 100), None))])
     until(lambda: server.status()["tiers"]["ram"]["chunks"])
     os.kill(server.pid, number)
     finished = []

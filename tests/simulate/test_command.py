@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from kvtier.cli.simulate import COMMAND_OPTIONS, simulate
 from kvtier.errors import UserError
-from kvtier.simulate.model import kv_bytes_per_token
+from kvtier.tools.simulate.model import kv_bytes_per_token
 
 QWEN3_8B = {
     "num_hidden_layers": 36,

@@ -1,10 +1,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvtier.cache.eviction.lru import Lru
-from kvtier.simulate.compare import POLICY_NAMES, compare
-from kvtier.simulate.replay import Hits, replay
-from tests.cache import traffic
+from kvtier.core.eviction.lru import Lru
+from kvtier.tools.simulate.compare import POLICY_NAMES, compare
+from kvtier.tools.simulate.replay import Hits, replay
+from tests.core import traffic
 
 
 def turns(names: str, length: int = 2):

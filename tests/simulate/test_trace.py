@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier.errors import UserError
-from kvtier.simulate.trace import read_trace
+from kvtier.tools.simulate.trace import read_trace
 
 
 def line(timestamp=0, input_length=1100, hash_ids=(0, 1, 2), **more) -> str:

@@ -3,9 +3,10 @@
 import itertools
 from collections import deque
 
-from kvtier import keys, protocol
-from kvtier.cache.allocator import PAGE_BYTES
-from kvtier.geometry import Geometry, Group
+from kvtier import protocol
+from kvtier.core.allocator import PAGE_BYTES
+from kvtier.protocol import keys
+from kvtier.protocol.geometry import Geometry, Group
 from tests.support.world import HANG_UP, Content
 
 CHUNK = 256
@@ -44,7 +45,7 @@ class Engine:
 
     def connect_lane(self, lane):
         groups = range(len(self.geometry.groups))
-        parts = tuple(protocol.Part(self.part(g, lane[0]), self.block_bytes) for g in groups)
+        parts = tuple(protocol.GroupShard(self.part(g, lane[0]), self.block_bytes) for g in groups)
         hello = protocol.WorkerHello(self.name, lane[0], parts)
         self.lanes[lane] = self.world.connect(hello, self._receive)
 
@@ -63,14 +64,14 @@ class Engine:
 
     def part(self, group=0, shard=0):
         layout = {"groups": repr(self.geometry.groups), "bytes": self.block_bytes}
-        return keys.part(layout | {"group": group, "shard": shard, "shards": self.shards})
+        return keys.shard_id(layout | {"group": group, "shard": shard, "shards": self.shards})
 
-    def links(self, prompt):
+    def prefix_hashes(self, prompt):
         salt = self.model.encode()
-        return [keys.link(salt, prompt[: n + 1].encode()) for n in range(len(prompt))]
+        return [keys.prefix_hash(salt, prompt[: n + 1].encode()) for n in range(len(prompt))]
 
     def keys(self, prompt, group=0, shard=0):
-        return [link + self.part(group, shard) for link in self.links(prompt)]
+        return [prefix_hash + self.part(group, shard) for prefix_hash in self.prefix_hashes(prompt)]
 
     def ask(self, prompt, **fields):
         """Look a prompt up, and let the world run."""
@@ -83,7 +84,7 @@ class Engine:
         return self.ask(prompt, **fields).finish(seconds)
 
     def _receive(self, message):
-        if isinstance(message, protocol.Found):
+        if isinstance(message, protocol.LookupResult):
             request = self.requests.get(message.ticket)
             if request and message.attempt == request.attempt:
                 request.found = message
@@ -95,17 +96,17 @@ class Request:
     def __init__(self, engine, prompt, start=0, **fields):
         self.engine, self.world, self.prompt = engine, engine.world, prompt
         self.ticket = next(engine.numbers)
-        self.links = engine.links(prompt)
+        self.prefix_hashes = engine.prefix_hashes(prompt)
         self.handoff = bool(fields.get("offers") or fields.get("awaits"))
         # A hand-off's last chunk is its tail: one block.
         self.tokens = len(prompt) * CHUNK + (-CHUNK // 2 if self.handoff else 1)
         if self.handoff:
-            self.links[-1] = keys.link(b"tail", self.links[-1])
+            self.prefix_hashes[-1] = keys.prefix_hash(b"tail", self.prefix_hashes[-1])
         self.fields = fields | {
             "tail_end": self.tokens * self.handoff,
             "prompt_tokens": self.tokens,
             "request_id": prompt,
-            "fingerprint": keys.link(b"", prompt.encode()),
+            "fingerprint": keys.prefix_hash(b"", prompt.encode()),
         }
         self.attempt, self.loads, self.stores = -1, [], []
         engine.requests[self.ticket] = self
@@ -113,7 +114,7 @@ class Request:
 
     def look_up(self, start=0):
         self.attempt, self.start, self.found = self.attempt + 1, start, None
-        self._tell(protocol.Lookup, self.links, start, attempt=self.attempt, **self.fields)
+        self._tell(protocol.Lookup, self.prefix_hashes, start, attempt=self.attempt, **self.fields)
 
     def load(self, **fields):
         self.hit = self.found.hit
@@ -134,7 +135,7 @@ class Request:
 
     def store(self, end=None):
         first = self.found.stored if self.found else 0
-        self.stores = self._transfer(protocol.Store, first, end or len(self.links))
+        self.stores = self._transfer(protocol.Store, first, end or len(self.prefix_hashes))
         return self.stores
 
     def close(self, completed=True):
@@ -158,12 +159,12 @@ class Request:
     def _transfer(self, kind, first, stop, **fields):
         geometry, end = self.engine.geometry, min(self.tokens, stop * CHUNK)
         pieces = [
-            protocol.Piece(
+            protocol.ChunkKey(
                 number,
-                self.links[chunk],
-                [*geometry.blocks(group, chunk, end), protocol.SKIP][: geometry.span(group)],
-                self.links[chunk - 1] if chunk else None,
-                transient=self.handoff and chunk == len(self.links) - 1,
+                self.prefix_hashes[chunk],
+                geometry.span(group),
+                self.prefix_hashes[chunk - 1] if chunk else None,
+                transient=self.handoff and chunk == len(self.prefix_hashes) - 1,
             )
             for chunk in range(first, stop)
             for number, group in enumerate(geometry.groups)
@@ -179,7 +180,10 @@ class Job:
         self.number, self.peer = next(engine.numbers), engine.lanes[shard, kind]
         self.is_store = kind is protocol.Store
         self.wanted = deque(
-            (piece.link + engine.part(piece.group, shard), len(piece.blocks) * engine.block_bytes)
+            (
+                piece.prefix_hash + engine.part(piece.group, shard),
+                piece.blocks * engine.block_bytes,
+            )
             for piece in pieces
         )
         self.granted = deque()

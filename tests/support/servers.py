@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvtier.bench.processes import CacheServer, wait_until
-from kvtier.bench.stand_in import StandIn, links_of
+from kvtier.tools.bench.processes import CacheServer, wait_until
+from kvtier.tools.bench.stand_in import StandIn, hashes_of
 
 FILE_BYTES = 20480  # a stand-in's chunk with its header
 
@@ -54,8 +54,8 @@ def kv_of(engine, name):
 
 def store(engine, name, chunks):
     engine.kv[:] = kv_of(engine, name)
-    engine.look_up(links := links_of(name, chunks))
-    stored = engine.store(links)
+    engine.look_up(prefix_hashes := hashes_of(name, chunks))
+    stored = engine.store(prefix_hashes)
     engine.end_request()
     return stored
 
@@ -63,8 +63,8 @@ def store(engine, name, chunks):
 def load(engine, name, chunks):
     """How many chunks came back. They have to be exact."""
     engine.kv[:] = 0
-    links = links_of(name, chunks)
-    loaded = engine.load(links[: engine.look_up(links).hit])
+    prefix_hashes = hashes_of(name, chunks)
+    loaded = engine.load(prefix_hashes[: engine.look_up(prefix_hashes).hit])
     engine.end_request()
     blocks = loaded * engine.chunk_blocks
     assert np.array_equal(engine.kv[:, :blocks], kv_of(engine, name)[:, :blocks])

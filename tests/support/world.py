@@ -7,11 +7,11 @@ import itertools
 from collections import Counter, deque
 from typing import NamedTuple
 
-from kvtier.cache.allocator import PAGE_BYTES, padded
-from kvtier.cache.core import TICK_SECONDS, Cache
-from kvtier.cache.disks import file_bytes
-from kvtier.cache.io import REMOTE_QUEUE, Delete, Outcome, Probe, Read, Write
-from kvtier.cache.storage import Config
+from kvtier.core.allocator import PAGE_BYTES, padded
+from kvtier.core.core import TICK_SECONDS, Cache
+from kvtier.core.disks import file_bytes
+from kvtier.core.io import REMOTE_QUEUE, Delete, Outcome, Probe, Read, Write
+from kvtier.core.storage import Config
 from kvtier.protocol import TIERS
 
 HANG_UP = None
@@ -97,11 +97,11 @@ class World:
     def submit(self, op):
         self.ops.append(op)
         if isinstance(op, Read):
-            self.reads.append(op.blob.key)
-            self.pool.enter(op, op.blob.offset, op.blob.size, writes=True)
-        for blob in op.blobs if isinstance(op, Write) else ():
-            self.writes.append(blob.key)
-            self.pool.enter((op, blob), blob.offset, blob.size, writes=False)
+            self.reads.append(op.ref.key)
+            self.pool.enter(op, op.ref.offset, op.ref.size, writes=True)
+        for ref in op.refs if isinstance(op, Write) else ():
+            self.writes.append(ref.key)
+            self.pool.enter((op, ref), ref.offset, ref.size, writes=False)
 
     def move(self, source, target, size):
         self.pool.enter("move", source, size, writes=False)
@@ -148,21 +148,21 @@ class World:
         remote = op.queue == REMOTE_QUEUE
         store = self.remote if remote else self.disks[op.queue]
 
-        def name(blob):
-            return blob.key if remote else blob._replace(offset=0)
+        def name(ref):
+            return ref.key if remote else ref._replace(offset=0)
 
         if isinstance(op, Write | Delete) and op.outcome is not Outcome.ERROR:
-            for blob in op.evicted:
-                store.pop(name(blob), None)
+            for ref in op.evicted:
+                store.pop(name(ref), None)
         if isinstance(op, Write):
-            for blob in op.blobs:
-                content = self.pool.read((op, blob), blob.key)
+            for ref in op.refs:
+                content = self.pool.read((op, ref), ref.key)
                 if op.outcome is Outcome.OK:
-                    store[name(blob)] = content
+                    store[name(ref)] = content
         elif isinstance(op, Read):
-            content = store.get(name(op.blob))
+            content = store.get(name(op.ref))
             if op.outcome is Outcome.OK and content is None:
-                op.outcome = Outcome.CORRUPT if name(op.blob) in store else Outcome.MISSING
+                op.outcome = Outcome.CORRUPT if name(op.ref) in store else Outcome.MISSING
             self.pool.write(op, content if op.outcome is Outcome.OK else None)
         elif isinstance(op, Probe) and op.outcome is Outcome.OK:
             op.found = {key for row in op.rows for key in row if key in store}

@@ -8,9 +8,9 @@ import signal
 
 import pytest
 
-from kvtier.bench.processes import wait_until
 from kvtier.engine.copiers.base import NO_FENCE
 from kvtier.engine.copiers.gpu import Gpu
+from kvtier.tools.bench.processes import wait_until
 from tests.vllm.rig import prompt
 
 KINDS = ["full", "hybrid"]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvtier.bench.processes import wait_until
 from kvtier.errors import UserError
+from kvtier.tools.bench.processes import wait_until
 from tests.vllm.fake_model import WINDOW
 from tests.vllm.rig import prompt
 

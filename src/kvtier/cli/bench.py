@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from kvtier.bench import options
-from kvtier.bench.own.command import Command, parse, starts_vllm
 from kvtier.errors import UserError
+from kvtier.tools.bench import options
+from kvtier.tools.bench.own.command import Command, parse, starts_vllm
 
 app = typer.Typer(
     help="Measure kvtier beside its limits and its peers. "
@@ -104,7 +104,7 @@ def tiers(
     remote: Annotated[str | None, typer.Option(help="Also measure this remote tier.")] = None,
 ) -> None:
     """Each tier's speed, and a real model's time to first token, against the hardware's limits."""
-    from kvtier.bench.workloads.tiers import run, run_own
+    from kvtier.tools.bench.workloads.tiers import run, run_own
 
     if command:
         run_own(workload, setup, remote, command)
@@ -120,7 +120,7 @@ def multi_round(
     command: Command | None,
 ) -> None:
     """Time to first token of users who return to long conversations."""
-    from kvtier.bench.workloads.multi_round import run, run_own
+    from kvtier.tools.bench.workloads.multi_round import run, run_own
 
     if command:
         run_own(workload, setup, command)
@@ -136,7 +136,7 @@ def backlog(
     command: Command | None,
 ) -> None:
     """Time to answer a queue of requests whose prefixes are on disk."""
-    from kvtier.bench.workloads.backlog import run, run_own
+    from kvtier.tools.bench.workloads.backlog import run, run_own
 
     if command:
         run_own(workload, setup, command)
@@ -147,7 +147,7 @@ def backlog(
 @_command
 def no_reuse(workload: options.NoReuse, setup: options.PacedSetup, command: Command | None) -> None:
     """Throughput when no prompt repeats, against an engine without a connector."""
-    from kvtier.bench.workloads.no_reuse import run, run_own
+    from kvtier.tools.bench.workloads.no_reuse import run, run_own
 
     if command:
         run_own(workload, setup, command)
@@ -160,7 +160,7 @@ def slow_disk(
     workload: options.SlowDisk, setup: options.PacedSetup, command: Command | None
 ) -> None:
     """Latency when the disk is slower than prefill, against an engine without a connector."""
-    from kvtier.bench.workloads.slow_disk import run, run_own
+    from kvtier.tools.bench.workloads.slow_disk import run, run_own
 
     if command:
         run_own(workload, setup, command)
@@ -171,7 +171,7 @@ def slow_disk(
 @_command
 def pd(workload: options.Pd, setup: options.PdSetup) -> None:
     """Prefill and decode on separate engines, against NixlConnector."""
-    from kvtier.bench.workloads.pd import run
+    from kvtier.tools.bench.workloads.pd import run
 
     run(workload, setup)
 
@@ -179,7 +179,7 @@ def pd(workload: options.Pd, setup: options.PdSetup) -> None:
 @_command
 def soak(workload: options.Soak, setup: options.SoakSetup) -> None:
     """Verify every loaded byte while servers and engines are killed and files damaged."""
-    from kvtier.bench.soak.run import run
+    from kvtier.tools.bench.soak.run import run
 
     run(workload, setup)
 
@@ -193,8 +193,8 @@ def compare(
     ] = 0.1,
 ) -> None:
     """Exit with status 1 if NEW is slower than OLD beyond the noise, or fails more requests."""
-    from kvtier.bench.compare import compare as changes_between
-    from kvtier.bench.results import load
+    from kvtier.tools.bench.compare import compare as changes_between
+    from kvtier.tools.bench.results import load
 
     changes = changes_between(load(old), load(new), tolerance)
     for change in changes:

@@ -7,7 +7,7 @@ from kvtier.settings import Settings
 @with_settings(without=tuple(name for name in CONNECTOR_ONLY if name != "copy_path"))
 def doctor(settings: Settings) -> None:
     """Check this machine for the flags of serve. Exit with status 1 if a check fails."""
-    from kvtier.doctor import examine
+    from kvtier.tools.doctor import examine
 
     failed = False
     for subject, finding in examine(settings):

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from kvtier.migration import LMCACHE_FLAGS
 from kvtier.settings import FIELD_TYPES, SIZE_FIELDS, Settings, load_settings
+from kvtier.settings.migration import LMCACHE_FLAGS
 
 CONNECTOR_ONLY = ("autostart", "start_timeout", "weights_id", "copy_path")
 

@@ -7,11 +7,10 @@ from urllib.parse import quote
 
 import typer
 
-from kvtier import client
 from kvtier.errors import UserError
-from kvtier.paths import runtime_directory, runtime_socket
-from kvtier.protocol import Command
+from kvtier.protocol import Command, client
 from kvtier.settings import DEFAULT_HTTP_PORT, Settings, load_settings
+from kvtier.settings.paths import runtime_directory, runtime_socket
 
 Socket = Annotated[str | None, typer.Option(help="The server's socket. Default: the only one.")]
 Host = Annotated[str | None, typer.Option(help="Ask over HTTP at this address.")]

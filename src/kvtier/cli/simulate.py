@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from kvtier.errors import UserError
-from kvtier.sizes import parse_size
+from kvtier.settings.sizes import parse_size
 
 _LIST_FLAGS = ("--capacity-tokens", "--ram")
 _QUANTITY = re.compile(r"[0-9.,_]*[0-9] ?[A-Za-z]{0,3}")
@@ -63,10 +63,10 @@ def simulate(
     import msgspec
     from rich.console import Console
 
-    from kvtier.simulate import report
-    from kvtier.simulate.compare import POLICY_NAMES, compare
-    from kvtier.simulate.model import kv_bytes_per_token
-    from kvtier.simulate.trace import read_trace
+    from kvtier.tools.simulate import report
+    from kvtier.tools.simulate.compare import POLICY_NAMES, compare
+    from kvtier.tools.simulate.model import kv_bytes_per_token
+    from kvtier.tools.simulate.trace import read_trace
 
     if policy is not None and policy not in POLICY_NAMES:
         raise UserError(f"there is no policy {policy!r}: choose from {', '.join(POLICY_NAMES)}")

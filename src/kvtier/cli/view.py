@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvtier.protocol import REUSED, SOURCES
-from kvtier.sizes import format_size
+from kvtier.settings.sizes import format_size
 
 Status = dict[str, Any]
 

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvtier import protocol
-from kvtier.client import RETRY_SECONDS, Client, Lost, wait_for
 from kvtier.engine.copiers.base import Fence
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.layout import Layout
 from kvtier.engine.pool import MappedPool, Pools
-from kvtier.wire import Wire
+from kvtier.engine.transfer import ChunkCopy, Transfer
+from kvtier.protocol.client import RETRY_SECONDS, Client, Lost, wait_for
+from kvtier.protocol.wire import Wire
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _PAUSE_AFTER_ERROR_SECONDS = 1.0
 
 @dataclass(eq=False)
 class Job:
-    transfer: protocol.Transfer
+    transfer: Transfer
     fence: Fence
     granted: int = 0  # the leading pieces that have slots
     copied: int = 0  # the leading pieces that are done
@@ -34,15 +35,15 @@ class Job:
     stuck: list[int] = field(default_factory=list)  # blocks that a hung copy may still touch
 
     @property
-    def missing(self) -> list[protocol.Piece]:
-        return self.transfer.pieces[self.copied :]
+    def missing(self) -> list[ChunkCopy]:
+        return self.transfer.chunks[self.copied :]
 
 
 class _Flight(NamedTuple):
     """Pieces that are being copied. Their slots go back to the server together."""
 
     job: Job
-    pieces: list[protocol.Piece]
+    pieces: list[ChunkCopy]
     batches: list[Future[None]]
 
     @property
@@ -129,9 +130,9 @@ class Lane:
             self._land(self._flights[0])
         while self._submitted:
             job = self._submitted.popleft()
-            if client.usable and job.transfer.pieces:
+            if client.usable and job.transfer.chunks:
                 self._open[job.transfer.job] = job
-                client.send(job.transfer)
+                client.send(job.transfer.request())
             else:
                 self.finished.append(job)
         if self._copier.busy_seconds > self._deadline:
@@ -161,7 +162,7 @@ class Lane:
         """How many of the job's next pieces go together: at least one."""
         size = 0
         for count in range(most):
-            piece = job.transfer.pieces[job.granted + count]
+            piece = job.transfer.chunks[job.granted + count]
             size += len(piece.blocks) * self._layout.block_bytes[piece.group]
             if count and size > self._copier.batch_bytes:
                 return count
@@ -170,7 +171,7 @@ class Lane:
     def _launch(self, job: Job, offsets: list[int]) -> None:
         pool = self._pool
         assert pool is not None
-        pieces = job.transfer.pieces[job.granted : job.granted + len(offsets)]
+        pieces = job.transfer.chunks[job.granted : job.granted + len(offsets)]
         copies = self._layout.plan(pieces, offsets, pool.address)
         batches = self._copier.submit(copies, job.fence, pool)
         self._flights.append(_Flight(job, pieces, batches))

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtier.engine.transfer import ChunkCopy
 from kvtier.errors import UserError
-from kvtier.protocol import SKIP, Piece
+from kvtier.protocol import SKIP
 
 Addresses = NDArray[np.int64]
 
@@ -58,7 +59,9 @@ class Layout:
         self.blocks = blocks
         self._columns = [np.array(group, np.int64).reshape(-1, 3).T for group in self.groups]
 
-    def plan(self, pieces: Sequence[Piece], offsets: Sequence[int], pool_address: int) -> Copies:
+    def plan(
+        self, pieces: Sequence[ChunkCopy], offsets: Sequence[int], pool_address: int
+    ) -> Copies:
         by_group: dict[int, list[tuple[list[int], int]]] = {}
         for piece, offset in zip(pieces, offsets, strict=True):
             if offset != SKIP:

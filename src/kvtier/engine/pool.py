@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from kvtier.engine.copiers.base import CopyError, Device
 from kvtier.engine.layout import Addresses
-from kvtier.mapping import map_pool
 from kvtier.protocol import Welcome
+from kvtier.protocol.mapping import map_pool
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from kvtier.client import RETRY_SECONDS, Client
 from kvtier.engine.copiers.base import NO_FENCE, Device, describe
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.copiers.selftest import Choice, self_test
 from kvtier.engine.lane import Job, Lane
 from kvtier.engine.layout import Layout
 from kvtier.engine.pool import Pools
+from kvtier.engine.transfer import Load, Transfer
 from kvtier.errors import UserError
-from kvtier.protocol import Load, Transfer, WorkerHello
+from kvtier.protocol import WorkerHello
+from kvtier.protocol.client import RETRY_SECONDS, Client
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +86,9 @@ class Shard:
             return
         fence = self._device.fence()
         for transfer in transfers:
-            ours = [piece for piece in transfer.pieces if self._layout.block_bytes[piece.group]]
+            ours = [piece for piece in transfer.chunks if self._layout.block_bytes[piece.group]]
             lane = self._loads if isinstance(transfer, Load) else self._stores
-            lane.submit(Job(replace(transfer, pieces=ours), fence))
+            lane.submit(Job(replace(transfer, chunks=ours), fence))
 
     def take_finished(self) -> list[Job]:
         return [lane.finished.popleft() for lane in self._lanes for _ in range(len(lane.finished))]

@@ -5,8 +5,8 @@ import sys
 
 import msgspec
 
-from kvtier.autostart import READY
 from kvtier.errors import UserError
+from kvtier.protocol.wire import READY
 from kvtier.server.main import serve
 from kvtier.settings import Settings
 

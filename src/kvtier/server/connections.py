@@ -17,8 +17,8 @@ import msgspec
 from kvtier import protocol
 from kvtier.errors import UserError
 from kvtier.protocol import MAX_CONNECTIONS, Message, ProtocolError, ToServer
+from kvtier.protocol.wire import Wire
 from kvtier.server.node import Node
-from kvtier.wire import Wire
 
 log = logging.getLogger(__name__)
 

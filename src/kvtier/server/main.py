@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from kvtier import __version__
 from kvtier.errors import UserError
-from kvtier.paths import runtime_socket
 from kvtier.server import connections, http
 from kvtier.server.node import Node
 from kvtier.server.status import run_command
 from kvtier.settings import Settings, describe
+from kvtier.settings.paths import runtime_socket
 
 log = logging.getLogger(__name__)
 

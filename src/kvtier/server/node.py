@@ -8,18 +8,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from kvtier.cache.core import TICK_SECONDS, Cache
-from kvtier.cache.disks import file_bytes
-from kvtier.cache.io import Blob, Op, Write
-from kvtier.cache.storage import Config
+from kvtier.backends.base import Backend, Runner
+from kvtier.backends.disk import Disk, DiskInUseError
+from kvtier.backends.pool import SEGMENT_BYTES, Pool, affordable_size
+from kvtier.backends.remote import open_remote
+from kvtier.core.core import TICK_SECONDS, Cache
+from kvtier.core.disks import file_bytes
+from kvtier.core.io import ChunkRef, Op, Write
+from kvtier.core.storage import Config
 from kvtier.errors import UserError
 from kvtier.protocol import TIERS, Message
 from kvtier.server.recorder import Recorder
 from kvtier.settings import Settings
-from kvtier.tiers.backend import Backend, Runner
-from kvtier.tiers.disk import Disk, DiskInUseError
-from kvtier.tiers.pool import SEGMENT_BYTES, Pool, affordable_size
-from kvtier.tiers.remote import open_remote
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Node:
             Runner(backend, self.pool.view, lambda op: loop.call_soon_threadsafe(self._finish, op))
             for backend in backends
         ]
-        files = [(n, blob, age) for n, disk in enumerate(self.disks) for blob, age in disk.scan()]
+        files = [(n, ref, age) for n, disk in enumerate(self.disks) for ref, age in disk.scan()]
         config = Config(
             pool_bytes=self.pool.size,
             segment_bytes=SEGMENT_BYTES,
@@ -74,10 +74,10 @@ class Node:
         self.pool.move(source, target, size)
 
     def record(
-        self, arrived: float, prompt: int, output: int, links: list[bytes], per: int
+        self, arrived: float, prompt: int, output: int, prefix_hashes: list[bytes], per: int
     ) -> None:
         if self._recorder is not None:
-            self._recorder.add(arrived, prompt, output, links, per)
+            self._recorder.add(arrived, prompt, output, prefix_hashes, per)
 
     def advance_soon(self) -> None:
         """Once, after all that is readable now has been handled."""
@@ -168,8 +168,8 @@ def _open_disks(settings: Settings, gid: int) -> list[Disk]:
     return disks
 
 
-def _half_of_free_space(disks: list[Disk], files: list[tuple[int, Blob, float]]) -> int:
+def _half_of_free_space(disks: list[Disk], files: list[tuple[int, ChunkRef, float]]) -> int:
     """Our own files count as free, so that the quota is the same after a restart."""
     systems = {os.stat(disk.name).st_dev: os.statvfs(disk.name) for disk in disks}
     free = sum(system.f_bavail * system.f_frsize for system in systems.values())
-    return (free + sum(file_bytes(blob.size) for _, blob, _ in files)) // 2
+    return (free + sum(file_bytes(ref.size) for _, ref, _ in files)) // 2

@@ -30,12 +30,14 @@ class Recorder:
         self._writer = threading.Thread(target=self._write, name="kvtier-record", daemon=True)
         self._writer.start()
 
-    def add(self, arrived: float, prompt: int, output: int, links: list[bytes], per: int) -> None:
+    def add(
+        self, arrived: float, prompt: int, output: int, prefix_hashes: list[bytes], per: int
+    ) -> None:
         line = {
             "timestamp": round(1000 * (self._epoch + arrived)),
             "input_length": prompt,
             "output_length": output,
-            "hash_ids": [int.from_bytes(link[:_ID_BYTES]) for link in links],
+            "hash_ids": [int.from_bytes(prefix_hash[:_ID_BYTES]) for prefix_hash in prefix_hashes],
             "block_tokens": per,
         }
         with contextlib.suppress(queue.Full):

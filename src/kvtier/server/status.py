@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 
 from kvtier import __version__, protocol
-from kvtier.cache.engine import Engine
-from kvtier.cache.io import Queue
-from kvtier.cache.ledger import RECENT_REQUESTS, differing_fields
+from kvtier.backends.base import Runner
+from kvtier.core.engine import Engine
+from kvtier.core.io import Queue
+from kvtier.core.ledger import RECENT_REQUESTS, differing_fields
 from kvtier.errors import UserError
 from kvtier.server.node import Node
 from kvtier.settings import describe
-from kvtier.tiers.backend import Runner
 
 
 class UnknownRequestError(UserError):

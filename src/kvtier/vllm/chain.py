@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from kvtier import keys
+from kvtier.protocol import keys
 
 _FINGERPRINT_TOKENS = 256
 
@@ -22,20 +22,20 @@ class Chain:
         self._chunk_tokens = chunk_tokens
         self._hash_tokens = hash_tokens
         self._lookahead = lookahead
-        self._links: list[bytes] = []
+        self._prefix_hashes: list[bytes] = []
 
-    def links(self, tokens: int) -> list[bytes]:
+    def prefix_hashes(self, tokens: int) -> list[bytes]:
         """Those of the first `tokens` tokens that can be known by now."""
         request, size = self._request, self._chunk_tokens
         hashes = request.block_hashes
         known = min(len(hashes) * self._hash_tokens, request.num_tokens - self._lookahead)
         count = max(0, min(tokens, known)) // size
-        for end in range((len(self._links) + 1) * size, count * size + 1, size):
+        for end in range((len(self._prefix_hashes) + 1) * size, count * size + 1, size):
             content = hashes[end // self._hash_tokens - 1]
             if self._lookahead:
                 content += array("q", request.all_token_ids[end : end + self._lookahead]).tobytes()
-            self._links.append(keys.link(self._salt, content))
-        return self._links[:count]
+            self._prefix_hashes.append(keys.prefix_hash(self._salt, content))
+        return self._prefix_hashes[:count]
 
     def with_tail(self, name: str, end: int) -> list[bytes]:
         """The links of a hand-off of `end` tokens, or none if it cannot have any.
@@ -44,20 +44,22 @@ class Chain:
         for, so the tail's link covers its content as well.
         """
         request, whole = self._request, (end - 1) // self._chunk_tokens
-        links = self.links(whole * self._chunk_tokens)
-        if len(links) < whole:
+        prefix_hashes = self.prefix_hashes(whole * self._chunk_tokens)
+        if len(prefix_hashes) < whole:
             return []
         tokens = list(request.all_token_ids[whole * self._chunk_tokens : end])
         media = [(item.identifier, item.mm_position.offset) for item in request.mm_features or ()]
-        content = msgspec.msgpack.encode([name, links[-1:], tokens, media, _tenant(request)])
-        return [*links, keys.link(self._salt, b"tail" + content)]
+        content = msgspec.msgpack.encode(
+            [name, prefix_hashes[-1:], tokens, media, _tenant(request)]
+        )
+        return [*prefix_hashes, keys.prefix_hash(self._salt, b"tail" + content)]
 
 
 def fingerprint(request: Any) -> bytes:
     """The same for this prompt in every namespace, to explain misses."""
     start = list(request.all_token_ids[:_FINGERPRINT_TOKENS])
     content = msgspec.msgpack.encode([start, _tenant(request)])
-    return hashlib.sha256(content).digest()[: keys.LINK_BYTES]
+    return hashlib.sha256(content).digest()[: keys.HASH_BYTES]
 
 
 def _tenant(request: Any) -> list[str | None]:

@@ -3,8 +3,8 @@
 import threading
 import time
 
-from kvtier.client import RETRY_SECONDS, Client, Lost, wait_for
 from kvtier.protocol import Message, SchedulerHello, ToClient
+from kvtier.protocol.client import RETRY_SECONDS, Client, Lost, wait_for
 
 _MOST_UNREAD = 4096
 

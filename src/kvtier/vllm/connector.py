@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvtier.autostart import with_socket
+from kvtier.engine.autostart import with_socket
 from kvtier.settings import describe, load_settings
 from kvtier.vllm import compat, stats, support
 from kvtier.vllm.embedded import EmbeddedServer

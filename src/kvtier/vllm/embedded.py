@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 
-from kvtier.autostart import ensure_server
+from kvtier.engine.autostart import ensure_server
 from kvtier.errors import UserError
 from kvtier.settings import Settings
 

@@ -14,15 +14,15 @@ class Events:
         self._published: dict[bytes, list[Any]] = {}  # link -> vLLM's hashes
         self._events: list[Any] = []
 
-    def stored(self, request: Any, link: bytes, tokens: range) -> None:
-        if link in self._published:
+    def stored(self, request: Any, prefix_hash: bytes, tokens: range) -> None:
+        if prefix_hash in self._published:
             return
         size, lora = self._hash_tokens, request.lora_request
         first = tokens.start // size
         known = request.block_hashes[max(0, first - 1) : tokens.stop // size]
         hashes = [maybe_convert_block_hash(each) for each in known]
         parent = hashes.pop(0) if first else None
-        self._published[link] = hashes
+        self._published[prefix_hash] = hashes
         extra = [
             generate_block_hash_extra_keys(request, at, at + size, 0)[0] for at in tokens[::size]
         ]
@@ -39,8 +39,10 @@ class Events:
             )
         )
 
-    def removed(self, links: list[bytes]) -> None:
-        if hashes := [each for link in links for each in self._published.pop(link, ())]:
+    def removed(self, prefix_hashes: list[bytes]) -> None:
+        if hashes := [
+            each for prefix_hash in prefix_hashes for each in self._published.pop(prefix_hash, ())
+        ]:
             self._events.append(BlockRemoved(block_hashes=hashes, medium=MEDIUM))
 
     def all_removed(self) -> None:

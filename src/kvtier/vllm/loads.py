@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from kvtier.protocol import Found, Load, Lookup
+from kvtier.engine.transfer import Load
+from kvtier.protocol import Lookup, LookupResult
 from kvtier.vllm import pieces
 from kvtier.vllm.lookups import Lookups
 from kvtier.vllm.pace import Pace
@@ -39,7 +40,7 @@ class Loads:
             return None
 
         def tokens(chunks: int) -> int:
-            tail = lookup.tail_end if chunks == len(lookup.links) else 0
+            tail = lookup.tail_end if chunks == len(lookup.prefix_hashes) else 0
             return min(tail or chunks * geometry.chunk_tokens, request.num_tokens - 1)
 
         end, ready = tokens(found.hit), max(local, tokens(found.ready))
@@ -50,15 +51,15 @@ class Loads:
         if end <= local:
             return 0
         track.offer = Offer(
-            geometry, lookup.links, None if lookup.awaits else found.tiers, local, end
+            geometry, lookup.prefix_hashes, None if lookup.awaits else found.tiers, local, end
         )
         return end - local
 
     def order(self, track: Track, tables: pieces.Tables) -> None:
         """vLLM has taken the latest offer, and has allocated its blocks."""
         assert track.offer is not None
-        geometry, links, _, start, end = track.offer
-        wanted = pieces.to_load(geometry, links, tables, start, end)
+        geometry, prefix_hashes, _, start, end = track.offer
+        wanted = pieces.to_load(geometry, prefix_hashes, tables, start, end)
         request_id, patience = track.request.request_id, self._pace.patience(end - start)
         self._orders[request_id] = Load(next(self._numbers), track.ticket, wanted, patience)
         self.under_way.add(request_id)
@@ -68,7 +69,7 @@ class Loads:
         orders, self._orders = self._orders, {}
         return orders
 
-    def _outdated(self, lookup: Lookup, found: Found, local: int) -> bool:
+    def _outdated(self, lookup: Lookup, found: LookupResult, local: int) -> bool:
         """Whether the device has lost chunks that the answer counted on."""
         geometry = self._lookups.geometry
         counted_on = found.floor if geometry.all_full_attention else lookup.start

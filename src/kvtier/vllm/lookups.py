@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvtier import keys, protocol
-from kvtier.client import Lost
-from kvtier.geometry import Geometry
-from kvtier.protocol import MAX_OPEN, MAX_PIECES, SchedulerHello
+from kvtier import protocol
+from kvtier.protocol import MAX_CHUNKS, MAX_OPEN, SchedulerHello, keys
+from kvtier.protocol.client import Lost
+from kvtier.protocol.geometry import Geometry
 from kvtier.vllm import compat
 from kvtier.vllm.chain import Chain, fingerprint
 from kvtier.vllm.connection import Connection
@@ -49,14 +49,14 @@ class Lookups:
     def poll(self, expecting: bool = False) -> None:
         for message in self.connection.poll(expecting):
             match message:
-                case protocol.Found() if track := self._open.get(message.ticket):
+                case protocol.LookupResult() if track := self._open.get(message.ticket):
                     if message.attempt == track.attempts:
                         track.found = message
                 case protocol.Welcome():
                     self.geometry = Geometry.fit(self._hello.groups, message.chunk_size)
                     self._welcomed = True
                 case protocol.Removed():
-                    self._events.removed(message.links)
+                    self._events.removed(message.prefix_hashes)
                 case Lost():
                     self._forget_connection()
         if self._unopened and self.usable and len(self._open) < MAX_OPEN:
@@ -69,11 +69,13 @@ class Lookups:
         """Plan the request's prefetch, anew if it has been planned before."""
         request, geometry, handoff = track.request, self.geometry, track.handoff
         assert track.chain is not None
-        most_chunks = MAX_PIECES // len(geometry.groups) - 1
-        links = track.chain.links(min(request.num_tokens, most_chunks * geometry.chunk_tokens))
+        most_chunks = MAX_CHUNKS // len(geometry.groups) - 1
+        prefix_hashes = track.chain.prefix_hashes(
+            min(request.num_tokens, most_chunks * geometry.chunk_tokens)
+        )
         # A prefiller's offer outlives a preemption. A decoder has had its hand-off by then.
         handing = (handoff.offers or (handoff.awaits and not track.counted)) and len(
-            links
+            prefix_hashes
         ) < most_chunks
         tailed = (
             track.chain.with_tail(handoff.offers or handoff.awaits, handoff.end) if handing else []
@@ -86,13 +88,13 @@ class Lookups:
         track.found, track.asked_for = None, request.num_tokens
         track.lookup = protocol.Lookup(
             track.ticket,
-            tailed or links,
+            tailed or prefix_hashes,
             start=on_device // geometry.chunk_tokens,
             limit=limit if track.may_load and not track.running else 0,
             priority=request.priority,
             request_id=request.request_id[:512],
             prompt_tokens=request.num_prompt_tokens,
-            fingerprint=fingerprint(request) if links else b"",
+            fingerprint=fingerprint(request) if prefix_hashes else b"",
             tail_end=handoff.end if tailed else 0,
             offers=handoff.offers if tailed else "",
             awaits=handoff.awaits if tailed else "",

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvtier.protocol import Load, Store
+from kvtier.engine.transfer import Load, Store
 
 
 @dataclass

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvtier.geometry import Geometry
-from kvtier.protocol import SKIP, Piece
+from kvtier.engine.transfer import ChunkCopy
+from kvtier.protocol import SKIP
+from kvtier.protocol.geometry import Geometry
 
 NULL_BLOCK = 0  # in a table, where a window has moved on
 Tables = Sequence[Sequence[int]]
 
 
 def to_load(
-    geometry: Geometry, links: list[bytes], tables: Tables, start: int, end: int
-) -> list[Piece]:
+    geometry: Geometry, prefix_hashes: list[bytes], tables: Tables, start: int, end: int
+) -> list[ChunkCopy]:
     """Fills every block that vLLM has allocated for the tokens from `start` to `end`."""
     pieces = []
     for chunk in range(start // geometry.chunk_tokens, -(-end // geometry.chunk_tokens)):
@@ -20,37 +21,45 @@ def to_load(
             places = geometry.blocks(group, chunk, end)
             if places.stop > first:
                 blocks = [tables[number][place] if place >= first else SKIP for place in places]
-                pieces.append(_piece(geometry, number, links, chunk, blocks))
+                pieces.append(_piece(geometry, number, prefix_hashes, chunk, blocks))
     return pieces
 
 
 def to_store(
-    geometry: Geometry, links: list[bytes], tables: Tables, chunks: range
-) -> Iterator[Piece]:
+    geometry: Geometry, prefix_hashes: list[bytes], tables: Tables, chunks: range
+) -> Iterator[ChunkCopy]:
     """Whole chunks of attention groups. vLLM itself says where recurrent state is saved."""
     for chunk in chunks:
-        yield from _present(geometry, links, tables, chunk, (chunk + 1) * geometry.chunk_tokens)
+        yield from _present(
+            geometry, prefix_hashes, tables, chunk, (chunk + 1) * geometry.chunk_tokens
+        )
 
 
-def tail(geometry: Geometry, links: list[bytes], tables: Tables, end: int) -> Iterator[Piece]:
-    for piece in _present(geometry, links, tables, len(links) - 1, end, recurrent_too=True):
+def tail(
+    geometry: Geometry, prefix_hashes: list[bytes], tables: Tables, end: int
+) -> Iterator[ChunkCopy]:
+    for piece in _present(
+        geometry, prefix_hashes, tables, len(prefix_hashes) - 1, end, recurrent_too=True
+    ):
         piece.transient = True
         yield piece
 
 
-def saved_state(geometry: Geometry, links: list[bytes], group: int, block: int) -> Piece:
+def saved_state(
+    geometry: Geometry, prefix_hashes: list[bytes], group: int, block: int
+) -> ChunkCopy:
     """The recurrent state after the last of these links."""
-    return _piece(geometry, group, links, len(links) - 1, [block])
+    return _piece(geometry, group, prefix_hashes, len(prefix_hashes) - 1, [block])
 
 
 def _present(
     geometry: Geometry,
-    links: list[bytes],
+    prefix_hashes: list[bytes],
     tables: Tables,
     chunk: int,
     end: int,
     recurrent_too: bool = False,
-) -> Iterator[Piece]:
+) -> Iterator[ChunkCopy]:
     """The chunk's piece of each group that still has all that a hit at `end` would need."""
     for number, group in enumerate(geometry.groups):
         if group.recurrent and not recurrent_too:
@@ -60,11 +69,13 @@ def _present(
         if places.stop <= len(table):
             blocks = [table[place] if place >= first else SKIP for place in places]
             if NULL_BLOCK not in blocks:
-                yield _piece(geometry, number, links, chunk, blocks)
+                yield _piece(geometry, number, prefix_hashes, chunk, blocks)
 
 
 def _piece(
-    geometry: Geometry, group: int, links: list[bytes], chunk: int, blocks: list[int]
-) -> Piece:
+    geometry: Geometry, group: int, prefix_hashes: list[bytes], chunk: int, blocks: list[int]
+) -> ChunkCopy:
     padding = [SKIP] * (geometry.span(geometry.groups[group]) - len(blocks))
-    return Piece(group, links[chunk], blocks + padding, links[chunk - 1] if chunk else None)
+    return ChunkCopy(
+        group, prefix_hashes[chunk], blocks + padding, prefix_hashes[chunk - 1] if chunk else None
+    )

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from kvtier import keys
 from kvtier.engine.layout import Layout, Pages
 from kvtier.errors import UserError
-from kvtier.protocol import Part, WorkerHello
+from kvtier.protocol import GroupShard, WorkerHello, keys
 from kvtier.vllm import compat
 from kvtier.vllm.metadata import engine_id
 from kvtier.vllm.namespace import readable
@@ -39,7 +38,7 @@ def hello_of(
     layers = vllm_config.compilation_config.static_forward_context
     # Ranks that hold the same KV, as with MLA, get the same parts and so store it once.
     place = {"stage": stage, "rank": rank // kv_cache_config.kv_tp_replicas}
-    parts: list[Part] = []
+    parts: list[GroupShard] = []
     shown: dict[str, str] = {}
     for number, group in enumerate(kv_cache_config.kv_cache_groups):
         specs = compat.layer_specs(group)
@@ -53,7 +52,9 @@ def hello_of(
             "hardware": sorted({_hardware(view.device) for view in views}),
         }
         texts = {name: readable(value) for name, value in fields.items()}
-        parts.append(Part(keys.part(place | texts | {"group": number}), layout.block_bytes[number]))
+        parts.append(
+            GroupShard(keys.shard_id(place | texts | {"group": number}), layout.block_bytes[number])
+        )
         for name, text in texts.items():
             shown[name] = readable(f"{shown[name]} {text}") if name in shown else text
     return WorkerHello(engine_id(vllm_config), shard, tuple(parts), shown)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kvtier.protocol import MAX_OPEN, MAX_PIECES, SKIP, Piece, Store
+from kvtier.engine.transfer import ChunkCopy, Store
+from kvtier.protocol import MAX_CHUNKS, MAX_OPEN, SKIP
 from kvtier.vllm import pieces
 from kvtier.vllm.events import Events
 from kvtier.vllm.lookups import Lookups
@@ -46,24 +47,34 @@ class Stores:
         nothing_new = computed // size <= track.offered_to // size
         if (nothing_new and not (backfill or tail or states)) or len(self.pending) >= MAX_OPEN:
             return
-        links = chain.links(min(computed, (MAX_PIECES // len(geometry.groups) - 2) * size))
-        spans = [range(track.offered_to // size, len(links))]
-        track.offered_to = max(track.offered_to, len(links) * size)
+        prefix_hashes = chain.prefix_hashes(
+            min(computed, (MAX_CHUNKS // len(geometry.groups) - 2) * size)
+        )
+        spans = [range(track.offered_to // size, len(prefix_hashes))]
+        track.offered_to = max(track.offered_to, len(prefix_hashes) * size)
         if backfill:
-            spans.insert(0, range(backfill.stored, min(track.backfill_to // size, len(links))))
+            spans.insert(
+                0, range(backfill.stored, min(track.backfill_to // size, len(prefix_hashes)))
+            )
             track.backfill_to = 0
         tables = self._manager.get_block_ids(track.request.request_id)
         wanted = [
-            piece for span in spans for piece in pieces.to_store(geometry, links, tables, span)
+            piece
+            for span in spans
+            for piece in pieces.to_store(geometry, prefix_hashes, tables, span)
         ]
         for group, block, end in states:
-            if end % size == 0 and 0 < end // size <= len(links):
-                wanted.append(pieces.saved_state(geometry, links[: end // size], group, block))
+            if end % size == 0 and 0 < end // size <= len(prefix_hashes):
+                wanted.append(
+                    pieces.saved_state(geometry, prefix_hashes[: end // size], group, block)
+                )
         if tail:
-            wanted += pieces.tail(geometry, lookup.links, tables, lookup.tail_end)
+            wanted += pieces.tail(geometry, lookup.prefix_hashes, tables, lookup.tail_end)
             track.tail_offered = True
         if wanted:
-            chunks = [(links[n], range(n * size, (n + 1) * size)) for span in spans for n in span]
+            chunks = [
+                (prefix_hashes[n], range(n * size, (n + 1) * size)) for span in spans for n in span
+            ]
             self._order(track, wanted, chunks)
 
     def finish(self, track: Track) -> None:
@@ -87,7 +98,9 @@ class Stores:
             if not pending.workers_left:
                 self._end(self.pending.pop(number))
 
-    def _order(self, track: Track, wanted: list[Piece], chunks: list[tuple[bytes, range]]) -> None:
+    def _order(
+        self, track: Track, wanted: list[ChunkCopy], chunks: list[tuple[bytes, range]]
+    ) -> None:
         number = next(self._numbers)
         blocks = self._hold(block for piece in wanted for block in piece.blocks)
         self.pending[number] = _Pending(track, blocks[::-1], chunks, self._workers)
@@ -103,8 +116,8 @@ class Stores:
         track = pending.track
         self._pool.free_blocks(pending.blocks)
         if self._events and not pending.failed and self._lookups.usable:
-            for link, tokens in pending.chunks:
-                self._events.stored(track.request, link, tokens)
+            for prefix_hash, tokens in pending.chunks:
+                self._events.stored(track.request, prefix_hash, tokens)
         track.open_stores -= 1
         if track.finished and not track.open_stores:
             self._pool.free_blocks(track.held_blocks)

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.distributed import parallel_state
 
 from kvtier.errors import UserError
-from kvtier.geometry import Group
+from kvtier.protocol.geometry import Group
 from kvtier.vllm import compat
 
 _SPANS_MACHINES = (

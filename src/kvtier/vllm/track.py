@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvtier.geometry import Geometry
-from kvtier.protocol import DISK, RAM, Found, Lookup, Source
+from kvtier.protocol import DISK, RAM, Lookup, LookupResult, Source
+from kvtier.protocol.geometry import Geometry
 from kvtier.vllm.adapters import Reading
 from kvtier.vllm.chain import Chain
 from kvtier.vllm.handoff import Handoff
@@ -16,7 +16,7 @@ class Offer(NamedTuple):
     """A load of the tokens from `start` to `end`. It outlives the connection that it came by."""
 
     geometry: Geometry
-    links: list[bytes]
+    prefix_hashes: list[bytes]
     tiers: bytes | None  # where each chunk was at arrival; None for a hand-off
     start: int
     end: int
@@ -44,7 +44,7 @@ class Track:
     chain: Chain | None = None
 
     lookup: Lookup | None = None  # the latest, on this connection
-    found: Found | None = None  # the answer to it
+    found: LookupResult | None = None  # the answer to it
     attempts: int = 0
     asked_for: int = 0  # the request's length at that lookup; 0 once the answer is used up
 

@@ -9,7 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from kvtier.engine.copiers import devices
 from kvtier.engine.lane import Job
 from kvtier.engine.shard import open_shard
-from kvtier.protocol import SKIP, Store
+from kvtier.engine.transfer import Store
+from kvtier.protocol import SKIP
 from kvtier.settings import Settings
 from kvtier.vllm.metadata import Orders, Receipts
 from kvtier.vllm.shard import hello_of, layout_of

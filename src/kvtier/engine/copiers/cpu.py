@@ -9,7 +9,7 @@ import numpy as np
 
 from kvtier.engine.copiers.base import NO_FENCE, Bytes, Fence, Path
 from kvtier.engine.layout import Addresses
-from kvtier.mapping import map_pool, populate
+from kvtier.protocol.mapping import map_pool, populate
 
 _POPULATE_BYTES = 8 << 20  # the engine cannot allocate memory while a call runs
 

@@ -9,7 +9,7 @@ from kvtier.engine.copiers.base import MAX_BATCH_PAGES, CopyError, Device, Path,
 from kvtier.engine.copiers.copier import Routes
 from kvtier.engine.copiers.trials import Speeds, Trials
 from kvtier.engine.layout import Layout
-from kvtier.sizes import format_size
+from kvtier.settings.sizes import format_size
 
 log = logging.getLogger(__name__)
 

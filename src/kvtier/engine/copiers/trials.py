@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from kvtier.engine.copiers.base import Bytes, CopyError, Device, Path, describe
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.layout import Addresses, Copies, Layout, Pages
-from kvtier.mapping import map_pool
-from kvtier.protocol import Piece
+from kvtier.engine.transfer import ChunkCopy
+from kvtier.protocol.mapping import map_pool
 
 # For checks without a model. The mixed ones are DeepSeek V3.2's.
 PAGE_SIZES = {"8 KiB": (8192,), "64 KiB": (65536,), "mixed": (41984, 8448)}
@@ -157,7 +157,7 @@ class Trials:
 
     def _plan(self, layers: Sequence[Pages], blocks: list[int]) -> Copies:
         layout = Layout([layers], max(blocks) + 1)
-        return layout.plan([Piece(0, b"", blocks)], [_MARGIN_BYTES], self._scratch.address)
+        return layout.plan([ChunkCopy(0, b"", blocks)], [_MARGIN_BYTES], self._scratch.address)
 
     def _check(
         self, path: Path, copies: Copies, image: _Image, to_device: bool, bits: int = 0xFF

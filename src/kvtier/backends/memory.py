@@ -1,0 +1,74 @@
+"""How much memory this process may still take."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from kvtier.backends import numa
+
+_SPARE_FIELDS = ("MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:")
+_CGROUP_FILES = (
+    ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+)
+
+
+class Memory(NamedTuple):
+    limit: int
+    available: int
+    limited_by: str
+
+
+def measure(
+    proc: Path = numa.PROC, cgroups: Path = Path("/sys/fs/cgroup"), nodes: Path = numa.NODES
+) -> Memory:
+    """The tightest of the machine, the pool's NUMA nodes and every cgroup above this process."""
+    info = _numbers(proc / "meminfo")
+    found = [Memory(info["MemTotal:"] * 1024, info["MemAvailable:"] * 1024, "this machine")]
+    placement = numa.find(proc, nodes)
+    if placement.pool != placement.machine:
+        found.append(_of_nodes(nodes, placement.pool, info))
+    for line in _read(proc / "self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        for controller, limit_file, usage_file, reclaimable in _CGROUP_FILES:
+            if controller not in controllers.split(","):
+                continue
+            relative = Path(name.lstrip("/"))
+            for level in (relative, *relative.parents):
+                folder = cgroups / controller / level
+                limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file)
+                if limit.isdigit() and usage:
+                    stat = _numbers(folder / "memory.stat")
+                    used = int(usage) - sum(stat.get(field, 0) for field in reclaimable)
+                    found.append(Memory(int(limit), max(0, int(limit) - used), "its cgroup"))
+    tightest = min(found, key=lambda memory: memory.available)
+    return tightest._replace(limit=min(memory.limit for memory in found))
+
+
+def _of_nodes(folder: Path, nodes: set[int], machine: dict[str, int]) -> Memory:
+    """A node has no MemAvailable. To be safe, these bear all that the kernel keeps in reserve."""
+    infos = [_numbers(folder / f"node{node}/meminfo", skip=2) for node in nodes]
+    reserve = max(0, _spare(machine) - machine["MemAvailable:"])
+    total = sum(info["MemTotal:"] for info in infos)
+    available = max(0, sum(map(_spare, infos)) - reserve)
+    return Memory(total * 1024, available * 1024, f"this machine ({numa.describe(nodes)} only)")
+
+
+def _spare(info: dict[str, int]) -> int:
+    return sum(info.get(field, 0) for field in _SPARE_FIELDS)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path, skip: int = 0) -> dict[str, int]:
+    rows = (line.split()[skip:] for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if row}

@@ -1,0 +1,167 @@
+"""An S3 bucket as the remote tier."""
+
+import configparser
+import ctypes
+import os
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from itertools import chain
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from numpy.typing import NDArray
+from obstore.store import S3Store
+
+from kvtier.backends.base import RemoteBackend
+from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
+from kvtier.backends.remote import url_options
+from kvtier.core.io import ChunkRef, Outcome
+from kvtier.core.remote import probe_seconds
+from kvtier.errors import UserError
+from kvtier.protocol.keys import KEY_BYTES
+from kvtier.settings import without_credentials
+
+_OPTIONS = ("endpoint", "region")
+_CREDENTIALS = {
+    "access_key_id": "AWS_ACCESS_KEY_ID",
+    "secret_access_key": "AWS_SECRET_ACCESS_KEY",
+    "session_token": "AWS_SESSION_TOKEN",
+}
+_FOLDER = f"kvtier-v{FORMAT}"
+_OURS = re.compile(rf"{_FOLDER}/[0-9a-f]{{{2 * KEY_BYTES}}}")
+_PARALLEL_REQUESTS = 64
+_STREAM_BYTES = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class S3(RemoteBackend):
+    def __init__(self, url: str, timeout: float) -> None:
+        parts = urlsplit(url)
+        config: dict[str, Any] = url_options(url, _OPTIONS)
+        if parts.username or parts.password:
+            raise UserError(
+                "Give S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, not the URL"
+            )
+        config |= (credentials := _credentials())
+        self.name = without_credentials(url)
+        self.secrets = tuple(credentials.values())
+        variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+        if endpoint := config.get("endpoint") or next(filter(None, map(os.getenv, variables)), ""):
+            if not endpoint.startswith(("http://", "https://")):
+                raise UserError("The S3 endpoint must begin with https:// or http://")
+            config["endpoint"] = endpoint
+        try:
+            self.bucket = S3Store(
+                parts.netloc,
+                prefix=parts.path.strip("/") or None,
+                client_options={
+                    "allow_http": endpoint.startswith("http://"),
+                    "timeout": timedelta(seconds=4 * timeout),
+                    "connect_timeout": timedelta(seconds=min(timeout, 1.0)),
+                },
+                retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=timeout)},
+                **config,
+            )
+        except Exception as error:
+            raise UserError(f"Cannot use {self.name!r}: {self.describe(error)}") from None
+        _keep_freed_buffers()
+        self._search_seconds = probe_seconds(timeout) / 2
+        self._lookups = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kvtier-s3-head")
+        self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
+
+    def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
+        """S3 has no batch lookup. One wave of requests settles a cold prompt.
+
+        A long prefix is cut short before the deadline, so that it is a hit and not an outage.
+        """
+        if not rows:
+            next(iter(self.bucket.list(_FOLDER, chunk_size=1)), None)  # raises without a bucket
+        found: set[bytes] = set()
+        start, width, deadline = 0, 2, time.monotonic() + self._search_seconds
+        while wave := rows[start : start + width]:
+            keys = list(chain.from_iterable(wave))
+            answers = zip(keys, self._lookups.map(self._exists, keys), strict=True)
+            found.update(key for key, exists in answers if exists)
+            whole = all(found.issuperset(row[:essential]) for row in wave)
+            if not whole or time.monotonic() > deadline:
+                break
+            start, width = start + width, max(1, _PARALLEL_REQUESTS // len(wave[0]))
+        return found
+
+    def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
+        try:
+            response = self.bucket.get(path_of(ref.key))
+        except FileNotFoundError:
+            return Outcome.MISSING
+        if response.meta["size"] != HEADER_BYTES + ref.size:
+            return Outcome.CORRUPT
+        slot, header, filled = pool[ref.offset : ref.offset + ref.size], b"", 0
+        target = _array(slot)
+        for received in response.stream(min_chunk_size=_STREAM_BYTES):
+            piece, lacking = memoryview(received), HEADER_BYTES - len(header)
+            header, piece = header + piece[:lacking], piece[lacking:]
+            target[filled : filled + len(piece)] = _array(piece)
+            filled += len(piece)
+        whole = filled == ref.size
+        return Outcome.OK if whole and is_intact(header, ref.key, slot) else Outcome.CORRUPT
+
+    def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
+        def upload(ref: ChunkRef) -> None:
+            if not self._exists(ref.key):
+                slot = pool[ref.offset : ref.offset + ref.size]
+                value = np.concatenate([_array(header_for(ref.key, slot)), _array(slot)])
+                self.bucket.put(path_of(ref.key), value.data, use_multipart=False)
+
+        # The slots are reused once this returns, so all uploads end before an error is raised.
+        errors = [future.exception() for future in [self._uploads.submit(upload, b) for b in refs]]
+        for error in filter(None, errors):
+            raise error
+
+    def delete(self, refs: list[ChunkRef]) -> None:
+        self.bucket.delete([path_of(ref.key) for ref in refs])
+
+    def wipe(self) -> None:
+        for page in self.bucket.list(_FOLDER, chunk_size=1000):
+            if paths := [entry["path"] for entry in page if _OURS.fullmatch(entry["path"])]:
+                self.bucket.delete(paths)
+
+    def _exists(self, key: bytes) -> bool:
+        try:
+            self.bucket.head(path_of(key))
+        except FileNotFoundError:
+            return False
+        return True
+
+
+def path_of(key: bytes) -> str:
+    return f"{_FOLDER}/{key.hex()}"
+
+
+def _array(data: bytes | memoryview) -> NDArray[np.uint8]:
+    """numpy copies without the GIL, which the server's loop and the other transfers need."""
+    return np.frombuffer(data, np.uint8)
+
+
+def _keep_freed_buffers() -> None:
+    """The client allocates for each piece. glibc would unmap these, and fault them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 8 * _STREAM_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 16 * _STREAM_BYTES)
+
+
+def _credentials() -> dict[str, str]:
+    """Keys from the environment, else the shared file. Without any, the client asks for a role."""
+    found = {name: os.getenv(variable, "") for name, variable in _CREDENTIALS.items()}
+    if not found["access_key_id"]:
+        file = configparser.ConfigParser(interpolation=None)
+        path = os.path.expanduser(os.getenv("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"))
+        try:
+            file.read(path)
+        except (configparser.Error, UnicodeError):
+            raise UserError(f"Cannot parse {path!r}: mend it, or set AWS_ACCESS_KEY_ID") from None
+        profile = os.getenv("AWS_PROFILE", "default")
+        found = {name: file.get(profile, f"aws_{name}", fallback="") for name in _CREDENTIALS}
+    return {name: value for name, value in found.items() if value}

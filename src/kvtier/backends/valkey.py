@@ -1,0 +1,193 @@
+"""Valkey or Redis as the remote tier, alone or as a cluster."""
+
+import errno
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+from urllib.parse import unquote, urlencode, urlsplit
+
+import valkey
+from valkey.exceptions import AskError, OutOfMemoryError
+
+from kvtier.backends.base import RemoteBackend
+from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
+from kvtier.backends.remote import url_options
+from kvtier.core.io import ChunkRef, Outcome
+from kvtier.errors import UserError
+from kvtier.protocol.keys import KEY_BYTES
+from kvtier.settings import without_credentials
+
+_OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
+_SCAN_KEYS = 1000
+
+
+class Valkey(RemoteBackend):
+    """The client connects and routes. Chunks bypass its buffers, which copy with the GIL held."""
+
+    def __init__(self, url: str, ttl: float, timeout: float) -> None:
+        parts, options = urlsplit(url), url_options(url, _OPTIONS)
+        if not re.fullmatch(r"/?\d*", parts.path):
+            raise UserError(
+                "A Valkey URL's path is a database number. For a prefix add ?prefix=NAME"
+            )
+        self._tls = parts.scheme in ("valkeys", "rediss")
+        if options.keys() - {"prefix"} and not self._tls:
+            raise UserError("The ssl_ options need TLS: begin the remote URL with valkeys://")
+        self.name = without_credentials(url)
+        self.secrets = (parts.password or "", unquote(parts.password or ""))
+        self._prefix = f"{options.pop('prefix', 'kvtier')}:v{FORMAT}:"
+        netloc = parts.netloc if parts.port else f"{parts.netloc.removesuffix(':')}:6379"
+        # The scheme is dropped because it would override our connection class.
+        self._url = f"valkey://{netloc}{parts.path}?{urlencode(options)}"
+        self._ttl = max(1, round(ttl))
+        self._timeout = timeout
+        self._connected: Any = None
+        self._connecting = threading.Lock()
+
+    def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
+        keys = list(chain.from_iterable(rows))
+        if not keys:
+            self._reconnect()
+        return {key for key, exists in zip(keys, self._refresh(keys), strict=True) if exists}
+
+    def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
+        client, entry = self.client(), self.entry(ref.key)
+        slot = pool[ref.offset : ref.offset + ref.size]
+        with _borrowed(_node_of(client, entry)) as connection:
+            connection.send_command("GET", entry)
+            with connection._sock.makefile("rb") as reply:
+                if reply.readline(32) == b"$%d\r\n" % (HEADER_BYTES + ref.size):
+                    header = reply.read(HEADER_BYTES)
+                    if reply.readinto(slot) < ref.size or reply.read(2) != b"\r\n":
+                        raise ConnectionResetError("the store hung up within a value")
+                    return Outcome.OK if is_intact(header, ref.key, slot) else Outcome.CORRUPT
+            connection.disconnect()  # the rest of the reply is unread
+        return self._read_slowly(ref.key, slot)
+
+    def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
+        client = self.client()
+        by_node: dict[Any, list[tuple[bytes, bytes, memoryview]]] = {}
+        for ref, exists in zip(refs, self._refresh([ref.key for ref in refs]), strict=True):
+            if not exists:
+                entry, slot = self.entry(ref.key), pool[ref.offset : ref.offset + ref.size]
+                batch = by_node.setdefault(_node_of(client, entry), [])
+                batch.append((entry, header_for(ref.key, slot), slot))
+        try:
+            for node, batch in by_node.items():
+                self._write_batch(node, batch)
+        except OutOfMemoryError:
+            raise OSError(errno.ENOSPC, "the store is full: set maxmemory-policy") from None
+
+    def delete(self, refs: list[ChunkRef]) -> None:
+        self._unlink([self.entry(ref.key) for ref in refs])
+
+    def wipe(self) -> None:
+        pattern = re.sub(r"([\\*?\[\]])", r"\\\1", self._prefix) + "[0-9a-f]" * (2 * KEY_BYTES)
+        batch = []
+        for entry in self.client().scan_iter(match=pattern, count=_SCAN_KEYS):
+            batch.append(entry)
+            if len(batch) == _SCAN_KEYS:
+                self._unlink(batch)
+                batch = []
+        self._unlink(batch)
+
+    def client(self) -> Any:
+        with self._connecting:
+            client = self._connected
+            if client is None:
+                client = self._connected = self._connect()
+            return client
+
+    def entry(self, key: bytes) -> bytes:
+        return (self._prefix + key.hex()).encode()
+
+    def _read_slowly(self, key: bytes, slot: memoryview) -> Outcome:
+        """For all that is unusual: a redirection, an error, no value, or one of another size."""
+        client, entry = self.client(), self.entry(key)
+        try:
+            size = client.strlen(entry)
+        except valkey.ResponseError as error:
+            if "WRONGTYPE" in str(error):
+                return Outcome.CORRUPT
+            raise
+        if size != HEADER_BYTES + len(slot):
+            return Outcome.CORRUPT if client.exists(entry) else Outcome.MISSING
+        value = memoryview(client.get(entry) or b"")
+        if len(value) != size:
+            return Outcome.MISSING
+        slot[:] = value[HEADER_BYTES:]
+        return Outcome.OK if is_intact(bytes(value[:HEADER_BYTES]), key, slot) else Outcome.CORRUPT
+
+    def _write_batch(self, node: Any, batch: list[tuple[bytes, bytes, memoryview]]) -> None:
+        ttl = b"%d" % self._ttl
+        with _borrowed(node) as connection:
+            for entry, header, slot in batch:
+                words = b"".join(b"$%d\r\n%b\r\n" % (len(w), w) for w in (b"SETEX", entry, ttl))
+                start = b"*4\r\n%b$%d\r\n%b" % (words, len(header) + len(slot), header)
+                connection.send_packed_command([start, slot, b"\r\n"])
+            for entry, header, slot in batch:
+                try:
+                    connection.read_response()
+                except AskError:  # MOVED too: the cluster is resharding
+                    self.client().set(entry, header + slot, ex=self._ttl)
+
+    def _refresh(self, keys: list[bytes]) -> list[Any]:
+        """Whether each key exists, in one round trip. Asking renews its expiry."""
+        pipeline = self.client().pipeline(transaction=False)
+        for key in keys:
+            pipeline.expire(self.entry(key), self._ttl)
+        return list(pipeline.execute())
+
+    def _unlink(self, entries: list[bytes]) -> None:
+        pipeline = self.client().pipeline(transaction=False)
+        for entry in entries:
+            pipeline.unlink(entry)
+        pipeline.execute()
+
+    def _reconnect(self) -> None:
+        """After an outage the store may be another one, or a cluster with other nodes."""
+        self._connected = None
+        client = self.client()
+        if isinstance(client, valkey.ValkeyCluster):
+            client.ping(target_nodes=valkey.ValkeyCluster.PRIMARIES)
+
+    def _connect(self) -> Any:
+        options: dict[str, Any] = {
+            "connection_class": _CheckedTls if self._tls else valkey.Connection,
+            "socket_timeout": self._timeout,
+            "socket_connect_timeout": min(self._timeout, 1.0),
+        }
+        client: Any = valkey.Valkey.from_url(self._url, **options)
+        if not client.info("cluster").get("cluster_enabled"):
+            return client
+        client.close()
+        return valkey.ValkeyCluster(url=self._url, cluster_error_retry_attempts=1, **options)
+
+
+class _CheckedTls(valkey.SSLConnection):
+    """By default the client accepts a valid certificate for any host, and a cluster's always."""
+
+    def __init__(self, **options: Any) -> None:
+        options["ssl_check_hostname"] = options.get("ssl_cert_reqs", "required") == "required"
+        super().__init__(**options)  # type: ignore[no-untyped-call]
+
+
+def _node_of(client: Any, entry: bytes) -> Any:
+    if isinstance(client, valkey.ValkeyCluster):
+        return client.get_valkey_connection(client.get_node_from_key(entry))  # type: ignore[no-untyped-call]
+    return client
+
+
+@contextmanager
+def _borrowed(node: Any) -> Iterator[Any]:
+    connection = node.connection_pool.get_connection("")
+    try:
+        yield connection
+    except BaseException:
+        connection.disconnect()  # it may have replies unread
+        raise
+    finally:
+        node.connection_pool.release(connection)

@@ -1,0 +1,150 @@
+"""Recent requests, each known by a few of its keys, and the curves that their returns teach."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache
+
+from msgspec import Struct
+
+from kvtier.core.chunk import Visit
+from kvtier.core.eviction.curve import STAGE_ENDS, STAGES, Curve, stage_of
+
+_MARKS_AT = (1 / 4, 1 / 2, 3 / 4, 7 / 8, 15 / 16, 1)  # chains mostly part near their ends
+_MOVES_PER_STAGE = 8  # spreads the ageing that an idle spell leaves over later calls
+_EAGER_VISITS = 256  # until then every visit refits, so that a cold server learns at once
+_REFIT_EVERY = 8
+_MAX_DUE = 256
+
+
+class KnownVisit(Visit, eq=False, gc=False):
+    curve: Curve
+
+
+class _Kind(Struct, frozen=True, gc=False):
+    """Visits of one kind share a curve. Both numbers are on a logarithmic scale."""
+
+    extends: bool  # holds the whole of an earlier chain, as a conversation's next turn does
+    repeats: int
+    new_chunks: int
+
+
+class _Record(Struct, eq=False, gc=False):
+    visit: KnownVisit
+    marks: tuple[bytes, ...]  # each stands for the chunks between it and the one before
+    length: int
+    extends: bool
+    repeats: int
+    unused: int  # chunks that no later request has asked for
+    named: bool = False
+
+
+class History:
+    """Follows each chain, cached or not, until it is asked for again or pushed out."""
+
+    def __init__(self) -> None:
+        self.pooled = Curve()
+        self._due: deque[_Record] = deque(maxlen=_MAX_DUE)
+        self._curves: dict[_Kind, Curve] = {}
+        self._refits: deque[Curve] = deque([self.pooled])
+        self._marks: dict[bytes, _Record] = {}
+        self._stages: list[deque[_Record]] = [deque() for _ in range(STAGES)]
+        self._records = 0
+        self._visits = 0
+
+    def visit(self, keys: Sequence[bytes], now: float, limit: int) -> KnownVisit:
+        """Learn from a chain of at least one key, and remember at most `limit` chains."""
+        self.age(now)
+        known, extends, repeats = self._match(keys, now)
+        new_chunks = max(len(keys) - known, 0)
+        kind = _Kind(extends, min(repeats.bit_length(), 4), (new_chunks.bit_length() + 1) // 2)
+        visit = KnownVisit(now, self._curve(kind))
+        marks = tuple([keys[depth - 1] for depth in _mark_depths(len(keys))])
+        record = _Record(visit, marks, len(keys), extends, repeats, unused=len(keys))
+        self._marks.update(dict.fromkeys(marks, record))
+        self._stages[0].append(record)
+        self._records += 1
+        for _ in range(min(self._records - limit, 2)):
+            self._forget(next(filter(None, reversed(self._stages))).popleft())
+        self._refit(visit.curve)
+        return visit
+
+    def age(self, now: float) -> None:
+        """Count the chains that have passed a stage unused, and note those that fall due."""
+        for stage, records in enumerate(self._stages):
+            if not records:
+                continue
+            cutoff, moves = now - STAGE_ENDS[stage], _MOVES_PER_STAGE
+            while moves and records and records[0].visit.time <= cutoff:
+                self._pass_stage(records.popleft(), stage)
+                moves -= 1
+
+    def take_due(self) -> list[tuple[bytes, KnownVisit]]:
+        """The last key and the visit of each chain that fell due and has not yet returned."""
+        due = [(record.marks[-1], record.visit) for record in self._due if record.unused]
+        self._due.clear()
+        return due
+
+    def _pass_stage(self, record: _Record, stage: int) -> None:
+        if not record.unused or stage + 1 == STAGES:
+            self._forget(record)
+            return
+        curve, share = record.visit.curve, record.unused / record.length
+        for table in (curve, self.pooled):
+            table.pass_on(stage, share)
+        self._stages[stage + 1].append(record)
+        if curve.density[stage + 1] > curve.density[0] and share > 0.5 and not record.named:
+            record.named = curve.is_due(stage + 1)
+            if record.named:
+                self._due.append(record)
+
+    def _match(self, keys: Sequence[bytes], now: float) -> tuple[int, bool, int]:
+        """Count the reuse of earlier chains. Gives the known length, `extends` and `repeats`."""
+        depths: dict[_Record, int] = {}
+        record = None
+        for key in filter(self._marks.__contains__, keys):
+            record = self._marks.pop(key)
+            depths[record] = _mark_depths(record.length)[record.marks.index(key)]
+        if record is None:
+            return 0, False, 0
+        for earlier, depth in depths.items():
+            self._count_reuse(earlier, depth, now)
+        known = depths[record]  # the deepest match
+        extends = known == record.length
+        if not extends and 2 * known < len(keys):
+            return known, False, 0  # only a common opening, such as a system prompt
+        return known, extends, 1 + (record.repeats if record.extends == extends else 0)
+
+    def _count_reuse(self, record: _Record, depth: int, now: float) -> None:
+        reused = max(record.unused - (record.length - depth), 0)
+        record.unused -= reused
+        stage = stage_of(now - record.visit.time)
+        for curve in (record.visit.curve, self.pooled):
+            curve.count_reuse(stage, reused / record.length)
+
+    def _forget(self, record: _Record) -> None:
+        self._records -= 1
+        for key in record.marks:
+            if self._marks.get(key) is record:
+                del self._marks[key]
+
+    def _curve(self, kind: _Kind) -> Curve:
+        if kind not in self._curves:
+            self._curves[kind] = Curve(self.pooled)
+            self._refits.append(self._curves[kind])
+        return self._curves[kind]
+
+    def _refit(self, current: Curve) -> None:
+        """Curves take turns, so that no request pays for all of them."""
+        self._visits += 1
+        eager = self._visits <= _EAGER_VISITS
+        if eager:
+            self.pooled.refit()
+            current.refit()
+        if eager or self._visits % _REFIT_EVERY == 0:
+            self._refits[0].refit()
+            self._refits.rotate()
+
+
+@lru_cache(maxsize=1024)
+def _mark_depths(length: int) -> tuple[int, ...]:
+    return tuple(sorted({max(int(length * share), 1) for share in _MARKS_AT}))

@@ -1,0 +1,84 @@
+"""Evict what is expected to give the fewest hits for the time it would take up space."""
+
+from collections.abc import Sequence
+
+from kvtier.core.chunk import Visit
+from kvtier.core.eviction.base import Policy, Ranking
+from kvtier.core.eviction.curve import stage_of
+from kvtier.core.eviction.history import History, KnownVisit
+from kvtier.core.eviction.lru import LruRanking
+from kvtier.core.eviction.sampled import SampledRanking, Score
+from kvtier.core.eviction.shadow import Shadow
+
+_MIN_HISTORY = 4096  # chains
+_CHUNKS_PER_RECORD = 48  # beyond that minimum, history grows with the largest tier
+_SHADOW_SLOTS = 1024  # with fewer, luck decides a close duel
+_DUEL_HALF_LIFE = 8  # in tier capacities of requested bytes
+
+
+class _GuardedRanking(SampledRanking):
+    """Follows the learned score, except while LRU misses less in a pair of shadows."""
+
+    def __init__(self, learned: Score, capacity: int) -> None:
+        super().__init__(learned)
+        self.capacity = capacity
+        self._learned = learned
+        self._learned_shadow = Shadow(SampledRanking(learned), capacity, _SHADOW_SLOTS)
+        self._lru_shadow = Shadow(LruRanking(), capacity, _SHADOW_SLOTS)
+        self._lead = 0.0  # bytes that the learned score has lately saved over LRU
+
+    @property
+    def follows_lru(self) -> bool:
+        return self._lead < 0
+
+    def duel(self, sample: Sequence[bytes], chunk_bytes: int, visit: Visit) -> Sequence[bytes]:
+        """Serve a request in both shadows. Gives the keys that they sampled."""
+        if sample := self._lru_shadow.sample(sample, chunk_bytes):
+            size = self._lru_shadow.entry_bytes(chunk_bytes)
+            self._lead *= 0.5 ** (len(sample) * size / self.capacity / _DUEL_HALF_LIFE)
+            self._lead += size * len(self._lru_shadow.serve(sample, chunk_bytes, visit))
+            self._lead -= size * len(self._learned_shadow.serve(sample, chunk_bytes, visit))
+            self.score = _recency if self.follows_lru else self._learned
+        return sample
+
+
+class Reuse(Policy):
+    def __init__(self) -> None:
+        self._history = History()
+        self._tiers: list[_GuardedRanking] = []  # smallest first
+
+    def ranking(self, capacity: int) -> Ranking:
+        if not capacity:
+            return SampledRanking(self._density)
+        ranking = _GuardedRanking(self._density, capacity)
+        self._tiers = sorted([*self._tiers, ranking], key=lambda tier: tier.capacity)
+        return ranking
+
+    def visit(self, keys: Sequence[bytes], chunk_bytes: int, now: float) -> Visit:
+        if not keys or chunk_bytes <= 0:
+            return Visit(now)
+        chunks = self._tiers[-1].capacity // chunk_bytes if self._tiers else 0
+        visit = self._history.visit(keys, now, max(_MIN_HISTORY, chunks // _CHUNKS_PER_RECORD))
+        for tier in self._tiers:
+            keys = tier.duel(keys, chunk_bytes, visit)
+        return visit
+
+    def worth(self, visit: Visit, now: float) -> float:
+        curve = visit.curve if isinstance(visit, KnownVisit) else self._history.pooled
+        return curve.chance(stage_of(now - visit.time))
+
+    def expected(self, now: float) -> Sequence[bytes]:
+        self._history.age(now)
+        due = self._history.take_due()
+        if not self._tiers or self._tiers[0].follows_lru:
+            return ()
+        bar = 2 * self._tiers[0].victim_score
+        return [key for key, visit in due if self._density(visit, now) > bar]
+
+    def _density(self, visit: Visit, now: float) -> float:
+        curve = visit.curve if isinstance(visit, KnownVisit) else self._history.pooled
+        return curve.density[stage_of(now - visit.time)]
+
+
+def _recency(visit: Visit, now: float) -> float:
+    return 0.0  # equal scores go oldest first

@@ -1,0 +1,42 @@
+"""A load or a store, as an engine's scheduler orders it. Device blocks stay on this side."""
+
+from msgspec import Struct
+
+from kvtier import protocol
+
+
+class ChunkCopy(Struct, array_like=True, gc=False):
+    """A chunk of one group, and the device blocks that it goes to or comes from."""
+
+    group: int
+    prefix_hash: bytes
+    blocks: list[int]
+    parent: bytes | None = None  # the prefix hash before it
+    transient: bool = False  # a hand-off's tail, of no use to anyone else
+
+    def key(self) -> protocol.ChunkKey:
+        blocks = len(self.blocks)
+        return protocol.ChunkKey(self.group, self.prefix_hash, blocks, self.parent, self.transient)
+
+
+class Transfer(Struct):
+    job: int
+    ticket: int
+    chunks: list[ChunkCopy]
+
+    def request(self) -> protocol.Transfer:
+        """What the server is asked for."""
+        raise NotImplementedError
+
+
+class Load(Transfer):
+    read_timeout: float = 60  # how long its own reads may take
+
+    def request(self) -> protocol.Load:
+        keys = [chunk.key() for chunk in self.chunks]
+        return protocol.Load(self.job, self.ticket, keys, self.read_timeout)
+
+
+class Store(Transfer):
+    def request(self) -> protocol.Store:
+        return protocol.Store(self.job, self.ticket, [chunk.key() for chunk in self.chunks])

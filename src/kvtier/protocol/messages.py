@@ -1,0 +1,220 @@
+"""What engines and the server say to each other. KV itself never crosses the socket."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from kvtier.protocol.geometry import Group
+from kvtier.protocol.keys import HASH_BYTES, SHARD_ID_BYTES
+
+VERSION = 2
+MAX_FRAME_BYTES = 8 << 20
+MAX_CHUNKS = 1 << 15  # chunks of one shard in one call
+MAX_OPEN = 1 << 14  # tickets, or transfers, on one connection
+MAX_CONNECTIONS = 1024
+MAX_GROUPS = 64
+MAX_SHARDS = 256
+
+SKIP = -1  # in place of a block or an offset: there is nothing to copy
+RAM, DISK, REMOTE, ABSENT = range(4)  # where a chunk is, nearest first
+TIERS = ("ram", "disk", "remote")
+SOURCES = ("device", *TIERS, "handoff", "computed")
+
+REUSED = ("device", *TIERS)  # a hand-off is not reuse
+
+Source = Literal["device", "ram", "disk", "remote", "handoff", "computed"]
+PrefixHash = Annotated[bytes, Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
+Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Name = Annotated[str, Meta(max_length=512)]
+Fields = Annotated[dict[Name, Name], Meta(max_length=64)]
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+# From an engine's scheduler.
+
+
+class SchedulerHello(Message):
+    engine: Name  # unique, and the same in its workers
+    name: Name
+    model: Name
+    role: Name
+    namespace: Fields
+    groups: Annotated[tuple[Group, ...], Meta(max_length=MAX_GROUPS)]
+    shards: Annotated[int, Meta(ge=1, le=MAX_SHARDS)]  # those that connect to this server
+    wants_removals: bool = False
+
+
+class Lookup(Message):
+    """Opens a ticket and starts its prefetch. Sent again, it plans the ticket anew."""
+
+    ticket: Count
+    prefix_hashes: Annotated[list[PrefixHash], Meta(max_length=MAX_CHUNKS)]
+    start: Count = 0  # chunks that the device holds
+    limit: Count = 1 << 48  # the longest hit that is of use, in tokens
+    priority: int = 0
+    request_id: Name = ""
+    prompt_tokens: Count = 0
+    fingerprint: Annotated[bytes, Meta(max_length=HASH_BYTES)] = b""  # same in any namespace
+    tail_end: Count = 0  # if set, the last hash is a hand-off's tail that ends at this token
+    offers: Name = ""  # the hand-off that this request produces
+    awaits: Name = ""  # the hand-off that it consumes
+    attempt: Count = 0
+
+
+class Started(Message):
+    """The request computes its first step, so the ticket's prefix is no longer needed."""
+
+    ticket: Count
+    tokens: dict[Source, Count]  # empty when it resumes after a preemption
+    declined: bool = False  # it recomputes a hit, because that is cheaper
+
+
+class Close(Message):
+    ticket: Count
+    output_tokens: Count = 0
+    completed: bool = True
+
+
+class Stalled(Message):
+    """The engine computed nothing for this long while a request waited for KV."""
+
+    seconds: Seconds
+
+
+# From an engine's worker.
+
+
+class GroupShard(Struct, array_like=True, frozen=True):
+    """A worker's share of one KV group."""
+
+    id: Annotated[bytes, Meta(min_length=SHARD_ID_BYTES, max_length=SHARD_ID_BYTES)]
+    block_bytes: Annotated[int, Meta(ge=0, le=1 << 32)]  # 0 if the shard has no such layer
+
+
+class WorkerHello(Message):
+    engine: Name
+    shard: Annotated[int, Meta(ge=0, lt=MAX_SHARDS)]
+    groups: Annotated[tuple[GroupShard, ...], Meta(max_length=MAX_GROUPS)]
+    layout: Fields = {}
+    trouble: Name = ""  # why it cannot copy, if it cannot
+
+
+class ChunkKey(Struct, array_like=True, gc=False):
+    """A chunk of one group on the sender's shard."""
+
+    group: Count
+    prefix_hash: PrefixHash
+    blocks: Count  # how many the worker will copy: a slot of another size would be overrun
+    parent: PrefixHash | None = None  # the prefix hash before it
+    transient: bool = False  # a hand-off's tail, of no use to anyone else
+
+
+class Transfer(Message):
+    """Asks for slots. `Grant`s follow in the order of the chunks, until all have one or `Fail`."""
+
+    job: Count
+    ticket: Count
+    chunks: Annotated[list[ChunkKey], Meta(max_length=MAX_CHUNKS)]
+
+
+class Load(Transfer):
+    read_timeout: Seconds = 60  # how long its own reads may take
+
+
+class Store(Transfer):
+    pass
+
+
+class Copied(Message):
+    """The oldest `count` granted chunks have been copied."""
+
+    job: Count
+    count: Count
+
+
+class End(Message):
+    """No copy of this job is running or will run. Its other grants are void."""
+
+    job: Count
+
+
+class Withdraw(Message):
+    """It will copy no more on this connection. A copy that hangs may still use its slots."""
+
+
+# From anyone.
+
+
+class Ping(Message):
+    pass
+
+
+class Command(Message):
+    name: Literal["status", "clear", "explain"]
+    argument: Name = ""
+
+
+# From the server.
+
+
+class Welcome(Message):
+    generation: bytes  # names this pool; a restarted server has another
+    pool_bytes: int
+    segment_bytes: int
+    chunk_size: int
+
+
+class LookupResult(Message):
+    """A ticket's hit. Sent again as its prefetch goes on. Lengths are in chunks."""
+
+    ticket: int
+    attempt: int = 0
+    hit: int = 0
+    ready: int = 0  # the longest hit that is in RAM already
+    floor: int = 0  # the hit holds while the device has this many
+    stored: int = 0  # the leading chunks that need no store
+    wait: float = 0  # seconds until the whole hit is expected in RAM
+    tiers: bytes = b""  # where each chunk was at arrival
+
+
+class Grant(Message):
+    job: int
+    offsets: list[int]
+
+
+class Fail(Message):
+    job: int
+
+
+class Removed(Message):
+    prefix_hashes: list[bytes]
+
+
+class Pong(Message):
+    pass
+
+
+class Reply(Message):
+    result: Any = None
+    error: str = ""
+
+
+class Refused(Message):
+    """The server's last word on this connection."""
+
+    reason: str
+
+
+Hello = SchedulerHello | WorkerHello
+FromScheduler = Lookup | Started | Close | Stalled
+FromWorker = Load | Store | Copied | End | Withdraw
+ToServer = Hello | FromScheduler | FromWorker | Ping | Command
+ToClient = Welcome | LookupResult | Grant | Fail | Removed | Pong | Reply | Refused
+
+
+class ProtocolError(Exception):
+    """The other side broke the protocol, or went past one of its limits."""

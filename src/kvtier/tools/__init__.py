@@ -1,0 +1,1 @@
+"""What users run beside a server: benchmarks, checks of a machine, and trace replay."""

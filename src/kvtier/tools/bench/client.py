@@ -1,0 +1,115 @@
+"""The load generator's client: streamed completions, each recorded whether or not it succeeds."""
+
+import time
+from collections.abc import Callable, Mapping
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from kvtier.tools.bench.results import Request
+
+
+class _Choice(Struct):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    error: object = None
+
+
+class Client:
+    """Asks one OpenAI-compatible server, and tells `progress` how the run stands.
+
+    `fields` go into every request.
+    """
+
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        url: str,
+        model: str,
+        progress: Callable[[str], None],
+        fields: Mapping[str, object] | None = None,
+    ) -> None:
+        self._http, self._model, self._progress = http, model, progress
+        self._fields = fields or {}
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+        self.begin("")
+
+    def begin(self, case: str) -> None:
+        """Start a run: a new record, and a clock at zero."""
+        self.case = case
+        self.requests: list[Request] = []
+        self._start, self._open, self._failed = time.perf_counter(), 0, 0
+
+    def now(self) -> float:
+        return time.perf_counter() - self._start
+
+    async def ask(
+        self, prompt: str, max_tokens: int = 1, *, measured: bool = True
+    ) -> tuple[Request, str]:
+        """The request's record and the answer's text. A failure is in the record, not raised."""
+        request, answer = Request(self.now(), measured=measured), ""
+        self.requests.append(request)
+        self._open += 1
+        try:
+            answer = await self._stream(request, prompt, max_tokens)
+        except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError) as error:
+            request.error = f"{type(error).__name__}: {error}"[:300]
+            self._failed += 1
+        finally:
+            request.latency = self.now() - request.sent
+            self._open -= 1
+        self._progress(
+            f"{self.case}, {self.now():.0f} s: {len(self.requests)} sent, {self._open} open, "
+            f"{self._failed} failed, last first token {request.ttft or 0:.2f} s"
+        )
+        return request, answer
+
+    async def _stream(self, request: Request, prompt: str, max_tokens: int) -> str:
+        body = {
+            "model": self._model,
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **self._fields,
+        }
+        answer, finish_reason = "", None
+        async with self._http.post(self._url, json=body, allow_redirects=False) as response:
+            if response.status != 200:
+                raise ValueError(f"HTTP {response.status} {await response.text(errors='replace')}")
+            async for line in response.content:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                event = msgspec.json.decode(line[5:], type=_Event)
+                if event.error:
+                    raise ValueError(event.error)
+                for choice in event.choices:
+                    if request.ttft is None and (choice.text or choice.finish_reason):
+                        request.ttft = self.now() - request.sent
+                    answer += choice.text or ""
+                    finish_reason = choice.finish_reason or finish_reason
+                if usage := event.usage:
+                    request.prompt_tokens = usage.prompt_tokens
+                    request.output_tokens = usage.completion_tokens
+                    if usage.prompt_tokens_details:
+                        request.cached_tokens = usage.prompt_tokens_details.cached_tokens
+        if finish_reason in (None, "abort", "error"):
+            raise ValueError(f"the answer was cut short (finish_reason {finish_reason})")
+        return answer

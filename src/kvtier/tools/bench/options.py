@@ -1,0 +1,166 @@
+"""The benchmarks' settings. Each field is a command-line flag, and defaults are the full runs."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from kvtier.errors import UserError
+from kvtier.settings.sizes import parse_size
+
+
+def _size(help: str) -> Any:
+    def parse(text: str) -> int:
+        try:
+            return parse_size(str(text))
+        except UserError as error:
+            raise BadParameter(str(error)) from None
+
+    return Option(parser=parse, metavar="SIZE", help=help)
+
+
+def positive_numbers(text: str, flag: str) -> list[float]:
+    try:
+        numbers = [float(part) for part in text.split(",")]
+        if all(0 < number < math.inf for number in numbers):
+            return numbers
+    except ValueError:
+        pass
+    raise UserError(f"{flag} takes positive numbers with commas between them, not {text!r}")
+
+
+Repeats = Annotated[int, Option(min=1, help="Times to measure.")]
+PromptTokens = Annotated[int, Option(min=1, help="Tokens in a prompt.")]
+AnswerLen = Annotated[int, Option(min=1, help="Tokens in an answer.")]
+NumRounds = Annotated[int, Option(min=2, help="Turns in a conversation.")]
+Device = Annotated[int, _size("An engine's own KV cache.")]
+Ram = Annotated[int, _size("The cache's RAM tier.")]
+DiskSize = Annotated[int, _size("The cache's disk tier.")]
+
+
+@dataclass
+class Setup:
+    systems: Annotated[
+        str | None,
+        Option(
+            help="Names with commas between them, like no-cache,kvtier,lmcache.",
+            show_default="all available",
+        ),
+    ] = None
+    output: Annotated[
+        Path | None, Option(help="Folder for results and logs.", show_default="in bench-results/")
+    ] = None
+    device: Device = 5_100_000_000
+    ram: Ram = 6_250_000_000
+    disk_size: DiskSize = 30_000_000_000
+    disk_dir: Annotated[
+        Path,
+        Option(exists=True, file_okay=False, writable=True, help="A folder on the disk to use."),
+    ] = Path("/var/tmp")
+    serve_flags: Annotated[str, Option(help="More flags for `kvtier serve`, in quotes.")] = ""
+    lmcache_path: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="The folder that LMCache is in.")
+    ] = None
+    timeout: Annotated[float, Option(min=0.1, help="Seconds until a request has failed.")] = 600
+
+
+@dataclass
+class PacedSetup(Setup):
+    prefill_speed: Annotated[int, Option(min=1, help="The paced engine's tokens/s.")] = 22_000
+    bytes_per_token: Annotated[int, Option(min=512, help="The paced engine's KV size.")] = 18_432
+
+
+@dataclass
+class PdSetup(PacedSetup):
+    device: Device = 2_000_000_000
+
+
+@dataclass
+class SoakSetup(PacedSetup):
+    device: Device = 100_000_000
+    ram: Ram = 200_000_000
+    disk_size: DiskSize = 800_000_000
+    bytes_per_token: Annotated[int, Option(min=512, help="The paced engine's KV size.")] = 4096
+
+
+@dataclass
+class TiersSetup(Setup):
+    device: Device = 500_000_000
+    ram: Ram = 1_000_000_000
+    disk_size: DiskSize = 4_000_000_000
+
+
+@dataclass
+class Target:
+    base_url: Annotated[
+        str | None, Option(help="Measure this OpenAI-compatible server and start no engine.")
+    ] = None
+    model: Annotated[str | None, Option(help="The model to ask for at --base-url.")] = None
+    api_key: Annotated[
+        str | None, Option(envvar="BENCH_API_KEY", help="The key for --base-url.")
+    ] = None
+
+
+@dataclass
+class MultiRound:
+    num_users: Annotated[str, Option(help="Users at a time. 15,30,45 runs each in turn.")] = "30"
+    num_rounds: NumRounds = 20
+    qps: Annotated[str, Option(help="Requests/s in all: one value, or one per user count.")] = "2"
+    shared_system_prompt: Annotated[int, Option(min=0, help="Tokens that all share.")] = 1000
+    user_history_prompt: Annotated[int, Option(min=0, help="Tokens of each user's own.")] = 20_000
+    answer_len: AnswerLen = 100
+    time: Annotated[float, Option(min=0.1, max=1e6, help="Seconds to send requests for.")] = 200
+    warmup: Annotated[
+        float | None, Option(min=0, help="Seconds not measured.", show_default="half of --time")
+    ] = None
+    surge: Annotated[
+        float,
+        Option(min=1, max=1000, help="Multiply the load in the measured time's second quarter."),
+    ] = 1
+
+
+@dataclass
+class Backlog:
+    repeats: Repeats = 3
+
+
+@dataclass
+class NoReuse:
+    prompt_tokens: PromptTokens = 10_000
+    answer_len: AnswerLen = 16
+    prompts: Annotated[int, Option(min=1, help="Prompts in each repeat.")] = 40
+    concurrency: Annotated[int, Option(min=1, help="Requests open at a time.")] = 8
+    repeats: Repeats = 3
+
+
+@dataclass
+class SlowDisk:
+    prompt_tokens: PromptTokens = 20_000
+    slowdown: Annotated[
+        float, Option(min=0.01, max=1000, help="How many times slower than prefill the disk is.")
+    ] = 10
+    repeats: Repeats = 10
+
+
+@dataclass
+class Pd:
+    prompt_tokens: PromptTokens = 20_000
+    num_users: Annotated[int, Option(min=1, help="Conversations, which take turns.")] = 12
+    num_rounds: NumRounds = 3
+    answer_len: AnswerLen = 100
+
+
+@dataclass
+class Soak:
+    minutes: Annotated[float, Option(min=0.1, max=1e5, help="How long to run.")] = 30
+    fault_seconds: Annotated[float, Option(min=0.1, help="Mean time between faults.")] = 8
+    seed: Annotated[int, Option(help="Chooses the faults and the traffic.")] = 0
+
+
+@dataclass
+class Tiers:
+    parts: Annotated[str, Option(help="hardware, engine or both.")] = "hardware,engine"
+    prompt_tokens: Annotated[int, Option(min=257, max=8000, help="Tokens in the prompt.")] = 4097
+    repeats: Repeats = 7

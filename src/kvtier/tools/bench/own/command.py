@@ -1,0 +1,144 @@
+"""The user's `vllm serve` command: whether it can be measured, and what in it is secret."""
+
+import os
+import re
+import secrets
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from kvtier.errors import UserError
+from kvtier.tools.bench.vllm_flags import CONNECTOR_FLAG, config_file_with, flag_of, locate, values
+
+DEVICE_FLAG = "--kv-cache-memory-bytes"
+_HIDDEN = "(set)"
+_HAS_A_CACHE = "the benchmark adds each cache itself"
+_PLAIN_HTTP = "the benchmark asks the engine by plain HTTP on a loopback port"
+_REFUSED = {
+    CONNECTOR_FLAG: _HAS_A_CACHE,
+    "--kv-offloading-size": _HAS_A_CACHE,
+    "--uds": _PLAIN_HTTP,
+    "--ssl-keyfile": _PLAIN_HTTP,
+    "--ssl-certfile": _PLAIN_HTTP,
+    "--headless": _PLAIN_HTTP,
+    "--grpc": _PLAIN_HTTP,
+    "--disable-log-stats": "the benchmark reads the device's size from the engine's metrics",
+}
+# What these start is not our child, so we could neither reach it nor end it.
+_ELSEWHERE = {"docker", "podman", "nerdctl", "kubectl", "ssh"}
+_SECRET_FLAGS = ("--api-key", "--hf-token")
+_SECRET_VARIABLE = re.compile(r"\w*(KEY|TOKEN|SECRET|PASSWORD)(_\w*)?=(?P<value>.+)", re.S)
+_SECRET_INSIDE = re.compile(
+    r"""secret|password|(access|api).key|\.token$|(token|key|sig|credentials?)["']?\s*[:=]"""
+    r"|://[^/\s]*@",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]  # as they are run
+    shown: str  # as it was typed, without its secrets
+    api_key: str | None
+    secrets: tuple[str, ...]
+    given: frozenset[str]  # the benchmark's own options that the user set
+
+    def hide_secrets(self, text: str) -> str:
+        """For what the engine prints or answers, which may repeat its arguments."""
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", _HIDDEN, text)
+        return text
+
+
+def starts_vllm(words: Sequence[str]) -> bool:
+    return any(
+        (os.path.basename(first), second) == ("vllm", "serve")
+        or (first == "-m" and second.startswith("vllm."))
+        for first, second in pairwise(words)
+    )
+
+
+def parse(words: Sequence[str], given: frozenset[str] = frozenset()) -> Command:
+    _check_program(words)
+    for flag, reason in _REFUSED.items():
+        if place := _place_of(flag, words):
+            raise UserError(f"take {flag} out of {place}: {reason}")
+    for flag in (DEVICE_FLAG, "--num-gpu-blocks-override"):
+        if "device" in given and (place := _place_of(flag, words)):
+            raise UserError(f"--device and {flag} in {place} both size the device: give one")
+    _check_allocator(words)
+    run = [locate(words[0]), *words[1:]]
+    if values(words, "--api-key") is None and config_file_with(words, "--api-key"):
+        # Reading the file's key would take a YAML parser, and a flag overrides it.
+        run += ["--api-key", secrets.token_hex(16)]
+    shown, hidden = _without_secrets(words)
+    hidden += [os.environ.get(name, "") for name in ("VLLM_API_KEY", "HF_TOKEN")]
+    return Command(tuple(run), shlex.join(shown), _api_key(run), tuple(filter(None, hidden)), given)
+
+
+def _check_program(words: Sequence[str]) -> None:
+    names = [os.path.basename(word) for word in words]
+    if ("kvtier", "run") in pairwise(names):
+        raise UserError(f"take `kvtier run` and its flags out of the command: {_HAS_A_CACHE}")
+    if not starts_vllm(words):
+        raise UserError("give the engine's own command after --, like: -- vllm serve MODEL")
+    if variable := re.match(r"(\w+)=", words[0]):
+        raise UserError(f"set {variable[1]} before `kvtier bench`: the engine inherits it")
+    if _ELSEWHERE.intersection(names[:2]):
+        raise UserError("run `kvtier bench` where vLLM runs, in the same container if it has one")
+
+
+def _check_allocator(words: Sequence[str]) -> None:
+    """vLLM would run without a cache, and then refuse every connector."""
+    setting = " ".join([os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""), *words])
+    exempt = any(_place_of(f, words) for f in ("--enable-cumem-allocator", "--enable-sleep-mode"))
+    if "expandable_segments:True" in setting and not exempt:
+        raise UserError(
+            "vLLM takes no connector with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True: "
+            "unset that, or add --enable-cumem-allocator to the command"
+        )
+
+
+def _place_of(flag: str, words: Sequence[str]) -> str | None:
+    if values(words, flag) is not None:
+        return "the command"
+    path = config_file_with(words, flag)
+    return path and repr(path)
+
+
+def _api_key(words: Sequence[str]) -> str | None:
+    """The flag wins over the variable, as in vLLM. `env` may set that within the command."""
+    variables = [word.partition("=")[2] for word in words if word.startswith("VLLM_API_KEY=")]
+    keys = values(words, "--api-key") or variables[-1:] or [os.environ.get("VLLM_API_KEY", "")]
+    if not (keys[0].isascii() and keys[0].isprintable()):
+        raise UserError("the API key cannot go into an HTTP header: use printable ASCII")
+    return keys[0] or None
+
+
+def _without_secrets(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words as they may be shown, and the secrets that were in them."""
+    shown, hidden, under_secret_flag = [], [], False
+    for word in words:
+        name, value = "", word
+        if word.startswith("-"):
+            under_secret_flag = _is_secret_flag(word)
+            flag, equals, value = word.partition("=")
+            name = flag + equals
+        elif not under_secret_flag and (variable := _SECRET_VARIABLE.fullmatch(word)):
+            value = variable["value"]
+            name = word.removesuffix(value)
+        if value and (
+            under_secret_flag or _SECRET_VARIABLE.fullmatch(word) or _SECRET_INSIDE.search(value)
+        ):
+            hidden.append(value)
+            value = _HIDDEN
+        shown.append(name + value)
+    return shown, hidden
+
+
+def _is_secret_flag(word: str) -> bool:
+    """vLLM also takes a flag's first letters, and keys of a JSON value after dots."""
+    flag = flag_of(word)
+    abbreviates = len(flag) > 5 and any(secret.startswith(flag) for secret in _SECRET_FLAGS)
+    return abbreviates or bool(_SECRET_INSIDE.search(word.partition("=")[0]))

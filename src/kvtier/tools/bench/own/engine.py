@@ -1,0 +1,44 @@
+"""The user's command as a process."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kvtier.tools.bench.own.command import DEVICE_FLAG, Command
+from kvtier.tools.bench.processes import HOST, VLLM_ENV, BaseEngine, free_port
+from kvtier.tools.bench.systems import EngineFactory
+from kvtier.tools.bench.vllm_flags import CONNECTOR_FLAG
+
+# These describe the engine. Other KVTIER_* variables may name a production cache.
+_ENGINE_VARIABLES = ("KVTIER_WEIGHTS_ID", "KVTIER_COPY_PATH")
+# On a CPU, vLLM would compute on fewer cores with a connector than without.
+_SPARE_CORES = "VLLM_CPU_NUM_OF_RESERVED_CPU"
+
+
+def own_engines(command: Command, device: int | None, scratch: Path) -> EngineFactory:
+    """Our flags come last, so they override the command's and those of its --config file."""
+
+    def make(
+        name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
+    ) -> BaseEngine:
+        port = free_port()
+        words = [*command.words, "--host", HOST, "--port", str(port)]
+        words.append("--enable-prompt-tokens-details")
+        if device:
+            words += [DEVICE_FLAG, str(device)]
+        if connector:
+            # As `kvtier run` sets it. Without it, a peer's failed load would fail its request.
+            config = {**connector, "kv_load_failure_policy": "recompute"}
+            words += [CONNECTOR_FLAG, json.dumps(config)]
+        variables = VLLM_ENV | {_SPARE_CORES: os.environ.get(_SPARE_CORES, "1"), **env}
+        variables["VLLM_RPC_BASE_PATH"] = str(scratch)  # vLLM leaves its sockets behind
+        if name == "kvtier":
+            variables |= {key: os.environ[key] for key in _ENGINE_VARIABLES if key in os.environ}
+        engine = BaseEngine(words, port, log, variables)
+        if command.api_key:
+            engine.headers = {"Authorization": f"Bearer {command.api_key}"}
+        return engine
+
+    return make

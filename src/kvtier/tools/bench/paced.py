@@ -1,0 +1,93 @@
+"""The paced engine: real vLLM that computes nothing and takes a GPU's time over it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kvtier.errors import UserError
+from kvtier.settings.sizes import format_size
+from kvtier.tools.bench.processes import Engine
+from kvtier.tools.bench.text import WORDS
+
+BLOCK_TOKENS = 128
+LAYER_BYTES = 512  # a token's K and V for one head of 128 in bfloat16
+_ENV = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
+    "OMP_WAIT_POLICY": "PASSIVE",  # or idle OpenMP threads spin through every sleep
+}
+
+
+class PacedEngine(Engine):
+    """Writes its dummy model to `folder`. Prompts are `text.fresh_text` or token ids below 256."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *vllm_args: str,
+        device_bytes: int,
+        max_tokens: int = 32_768,
+        prefill_speed: float = 22_000,
+        bytes_per_token: int = 18_432,
+        worker: str = "kvtier.tools.bench.paced_worker.PacedWorker",
+        connector: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+        log: Path,
+    ) -> None:
+        if bytes_per_token % LAYER_BYTES:
+            raise UserError(f"--bytes-per-token must be a multiple of {LAYER_BYTES}, like 18432")
+        needed = (max_tokens + 2 * BLOCK_TOKENS) * bytes_per_token
+        if device_bytes < needed:
+            raise UserError(
+                f"the device cache must hold one request of {max_tokens:,} tokens: "
+                f"raise --device above {format_size(needed)}"
+            )
+        _write_model(folder, bytes_per_token // LAYER_BYTES, prefill_speed)
+        flags = {
+            "--served-model-name": "paced",
+            "--worker-cls": worker,
+            "--load-format": "dummy",
+            "--dtype": "bfloat16",
+            "--block-size": BLOCK_TOKENS,
+            "--max-num-batched-tokens": 6144,
+            "--max-model-len": max_tokens,
+            "--kv-cache-memory-bytes": device_bytes,
+        }
+        args = [str(part) for flag in flags.items() for part in flag]
+        env = _ENV | dict(env or {})
+        super().__init__(folder, *args, *vllm_args, connector=connector, env=env, log=log)
+        self.model = "paced"
+
+
+def _write_model(folder: Path, layers: int, prefill_speed: float) -> None:
+    tokens = WORDS + [f"<{number}>" for number in range(len(WORDS), 256)]
+    files = {
+        "config.json": {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "num_hidden_layers": layers,
+            "num_attention_heads": 1,
+            "num_key_value_heads": 1,
+            "hidden_size": 128,
+            "intermediate_size": 128,
+            "max_position_embeddings": 131_072,
+            "vocab_size": len(tokens),
+            "step_seconds": 0.010,
+            "prefill_speed": prefill_speed,
+        },
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": {"type": "WhitespaceSplit"},
+            "model": {
+                "type": "WordLevel",
+                "vocab": {token: number for number, token in enumerate(tokens)},
+                "unk_token": tokens[-1],
+            },
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))

@@ -1,0 +1,323 @@
+"""Engines, cache servers and routers as child processes that never outlive their owner's block.
+
+Entering a `with` block starts a process and waits until it is ready. To start several at once,
+use `together`.
+"""
+
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from http.client import HTTPException
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvtier.errors import UserError
+from kvtier.settings import ENV_PREFIX
+from kvtier.tools.bench import interrupts
+
+HOST = "127.0.0.1"
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Below those that the kernel hands out, and from a random one on, so that no other process is
+# likely to take a port in the meantime.
+_PORTS = range(10_000, 29_000)
+_ports = chain(_PORTS[(_first := random.randrange(len(_PORTS))) :], _PORTS[:_first])
+_TRACKER_SECONDS = 30
+
+VLLM_ENV = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # adds /reset_prefix_cache and /server_info
+}
+_ENGINE_ENV = VLLM_ENV | {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": HOST,
+    # Keeps a single worker in the scheduler's process, as on a GPU: one import of vLLM fewer.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+
+
+def free_port() -> int:
+    """A free loopback port, and never the same one twice: its user may bind it much later."""
+    for port in _ports:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((HOST, port))
+            return port
+    raise UserError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free on {HOST}")
+
+
+def find_program(name: str) -> str | None:
+    """The program installed beside this Python, or else the one on PATH."""
+    return shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
+
+
+def _program(name: str) -> str:
+    if path := find_program(name):
+        return path
+    raise UserError(f"{name} was not found: install it in the environment that kvtier runs in")
+
+
+def _inherited() -> dict[str, str]:
+    """The user's settings may name a production server's disk or remote."""
+    return {k: v for k, v in os.environ.items() if not k.startswith((ENV_PREFIX, "DYN_KVBM_"))}
+
+
+def wait_until(condition: Callable[[], object], what: str, timeout: float = 120) -> None:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            raise UserError(f"gave up after {timeout:g} s of waiting for {what}")
+        time.sleep(0.05)
+
+
+def _members(leader: int) -> list[int]:
+    """The live processes of a session, which also holds children with groups of their own."""
+    members = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError):
+            fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
+            state, session, threads = fields[0], int(fields[3]), int(fields[17])
+            # A zombie keeps its memory, on a GPU too, until its last thread has ended.
+            if session == leader and (state != b"Z" or threads > 1):
+                members.append(int(pid))
+    return members
+
+
+def _kill_session(leader: int, name: str) -> None:
+    # Python's resource tracker removes the others' files in /dev/shm, and then ends by itself.
+    spared_until = time.monotonic() + _TRACKER_SECONDS
+
+    def is_empty() -> bool:
+        members = _members(leader)
+        for pid in members:
+            with suppress(OSError):
+                is_tracker = b"resource_tracker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+                if not is_tracker or time.monotonic() > spared_until:
+                    os.kill(pid, signal.SIGKILL)
+        return not members
+
+    wait_until(is_empty, f"the processes of {name} to end", 600)
+
+
+class Process:
+    """An HTTP service on loopback, in a session of its own, with its output in `log`."""
+
+    health_path = "/health"
+
+    def __init__(
+        self, command: Sequence[str], port: int, log: Path, env: Mapping[str, str] | None = None
+    ) -> None:
+        self.command, self.log, self.env = list(command), log, dict(env or {})
+        self.url = f"http://{HOST}:{port}"
+        self.headers: dict[str, str] = {}
+        self.after_stop: Callable[[], None] = lambda: None
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            return self.start().wait()
+        except BaseException:
+            self.kill()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def pid(self) -> int:
+        assert self._child, "the process is not running"
+        return self._child.pid
+
+    def start(self) -> Self:
+        """Start without waiting. A running process is left alone; an ended one starts again."""
+        if self._child is None or self._child.poll() is not None:
+            self.kill()
+            self.log.parent.mkdir(parents=True, exist_ok=True)
+            with interrupts.held(), self.log.open("ab") as log:
+                self._child = subprocess.Popen(
+                    self.command,
+                    env=_inherited() | self.env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        return self
+
+    def wait(self, timeout: float = 600) -> Self:
+        wait_until(self.is_ready, f"{self.url} to be ready: see {self.log}", timeout)
+        return self
+
+    def check_alive(self) -> None:
+        if self._child and self._child.poll() is not None:
+            tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-40:])
+            status = self._child.returncode
+            raise UserError(f"{self.log.stem} ended with status {status}. {self.log} ends:\n{tail}")
+
+    def stop(self, grace: float = 15) -> None:
+        """Ask the process to end, then kill whatever is left of its session."""
+        with interrupts.held():
+            try:
+                if child := self._child:
+                    child.terminate()
+                    deadline = time.monotonic() + grace
+                    while child.poll() is None and time.monotonic() < deadline:
+                        if interrupts.caught() > 1:
+                            break
+                        time.sleep(0.01)
+            finally:
+                self.kill()
+                self.after_stop()
+
+    def kill(self) -> None:
+        """Returns when all of its processes are gone, so that the next engine has the device."""
+        with interrupts.held():
+            if child := self._child:
+                self._child = None
+                _kill_session(child.pid, self.log.stem)
+                child.wait()
+
+    def call(self, path: str, method: str = "GET", timeout: float = 120) -> str:
+        request = urllib.request.Request(self.url + path, headers=self.headers, method=method)
+        with _NO_PROXY.open(request, timeout=timeout) as response:
+            return str(response.read().decode())
+
+    def metrics(self) -> "Metrics":
+        return Metrics(self.call("/metrics"))
+
+    def is_ready(self) -> bool:
+        self.check_alive()
+        try:
+            self.call(self.health_path, timeout=2)
+        except (OSError, HTTPException):
+            return False
+        return True
+
+
+@contextmanager
+def together(*processes: Process, timeout: float = 600) -> Iterator[None]:
+    """Run processes that start at the same time and stop in reverse order."""
+    with ExitStack() as stack:
+        for process in processes:
+            stack.callback(process.stop)
+            process.start()
+        wait_until(lambda: all([p.is_ready() for p in processes]), "start-up", timeout)  # noqa: C419
+        yield
+
+
+class Metrics:
+    """One scrape of a Prometheus endpoint."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.samples = [
+            s for family in text_string_to_metric_families(text) for s in family.samples
+        ]
+
+    def total(self, name: str, **labels: str) -> float:
+        """The sum of the samples that have this name and at least these labels."""
+        return sum(
+            s.value for s in self.samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    def by(self, name: str, label: str) -> dict[str, float]:
+        """Totals for each value of a label."""
+        values = dict.fromkeys(s.labels[label] for s in self.samples if s.name == name)
+        return {value: self.total(name, **{label: value}) for value in values}
+
+
+class BaseEngine(Process):
+    """vLLM, whatever command starts it."""
+
+    model = ""
+
+    def reset_device_cache(self, connector_too: bool = False) -> None:
+        """Empty the device cache. vLLM refuses while a request or a store holds blocks."""
+        path = "/reset_prefix_cache" + "?reset_external=true" * connector_too
+        wait_until(
+            lambda: json.loads(self.call(path, "POST"))["success"],
+            f"the engine to release its blocks: see {self.log}",
+        )
+
+
+class Engine(BaseEngine):
+    """`vllm serve` on CPU. `vllm_args` come last, so they override the flags given here."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *vllm_args: str,
+        connector: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+        log: Path,
+    ) -> None:
+        self.model, port = str(model), free_port()
+        command = [_program("vllm"), "serve", self.model, "--host", HOST, "--port", str(port)]
+        command += ["--enforce-eager", "--enable-prompt-tokens-details"]
+        for flag, default in {"--dtype": "float32", "--kv-cache-memory-bytes": "500000000"}.items():
+            if flag not in vllm_args:
+                command += [flag, default]
+        if connector:
+            command += ["--kv-transfer-config", json.dumps(connector)]
+        super().__init__([*command, *vllm_args], port, log, _ENGINE_ENV | dict(env or {}))
+
+
+class CacheServer(Process):
+    """`kvtier serve`. It keeps its socket and its port when it is started again."""
+
+    def __init__(
+        self, *serve_flags: str, socket: Path, log: Path, env: Mapping[str, str] | None = None
+    ) -> None:
+        self.socket, port = socket, free_port()
+        command = [sys.executable, "-m", "kvtier", "serve", "--socket", str(socket)]
+        super().__init__([*command, "--http-port", str(port), *serve_flags], port, log, env)
+
+    def connector(self, role: str = "kv_both", **extra: object) -> dict[str, Any]:
+        return {
+            "kv_connector": "KVTierConnector",
+            "kv_role": role,
+            "kv_connector_module_path": "kvtier.vllm",
+            "kv_connector_extra_config": {"socket": str(self.socket), **extra},
+        }
+
+    def status(self) -> Any:
+        return json.loads(self.call("/status"))
+
+    def clear(self, tier: str = "all") -> None:
+        self.call(f"/clear?tier={tier}", "POST")
+
+    def wait_for_engines(self, count: int = 1) -> None:
+        def connected() -> bool:
+            engines = self.status()["engines"]
+            for engine in engines:
+                if trouble := engine.get("trouble"):
+                    raise UserError(f"the engine serves without the cache: {trouble}")
+            return sum(bool(engine["ready"]) for engine in engines) >= count
+
+        wait_until(connected, f"{count} engine(s) to connect to the cache server: see {self.log}")
+
+
+class Router(Process):
+    """`vllm-router` in front of prefill and decode engines."""
+
+    def __init__(self, prefill_urls: Sequence[str], decode_urls: Sequence[str], log: Path) -> None:
+        port = free_port()
+        command = [_program("vllm-router"), "--host", HOST, "--port", str(port)]
+        command += ["--prometheus-host", HOST, "--prometheus-port", str(free_port())]
+        command += ["--policy", "round_robin", "--vllm-pd-disaggregation"]
+        command += ["--worker-startup-check-interval", "1"]
+        for flag, urls in (("--prefill", prefill_urls), ("--decode", decode_urls)):
+            for url in urls:
+                command += [flag, url]
+        super().__init__(command, port, log)

@@ -1,0 +1,79 @@
+"""One HTML file that needs no network, and each plot of time to first token as an SVG file."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+
+from kvtier.tools.bench import charts, gain
+from kvtier.tools.bench.results import Results, Run, conclusions
+
+_STYLE = """
+body { font: 15px/1.5 sans-serif; color: #1f2937; max-width: 900px; margin: 2em auto; }
+table { border-collapse: collapse; margin: 1em 0; font-size: 14px; }
+th, td { padding: .25em .7em; border-bottom: 1px solid #e5e7eb; text-align: left; }
+pre { background: #fef2f2; padding: .7em; white-space: pre-wrap; overflow-wrap: anywhere; }
+.note { color: #6b7280; margin: .3em 0; white-space: pre-wrap; overflow-wrap: anywhere; }
+svg { margin-top: 1em; }
+"""
+_PACED = (
+    "<p>Paced: real vLLM moved real KV bytes, but a timer stood in for the model's arithmetic. "
+    "These are not GPU results.</p>"
+)
+
+
+def summary(results: Results) -> list[str]:
+    """What a report opens with."""
+    own_engine = "command" in results.settings
+    return gain.sentences(results) if own_engine else conclusions(results)
+
+
+def write(results: Results, folder: Path) -> None:
+    title = escape(f"kvtier bench {results.title}")
+    parts = [f"<h1>{title}</h1>", _PACED * results.paced]
+    parts += [f"<p>{escape(line)}.</p>" for line in summary(results)]
+    parts += [f'<p class="note">{escape(note)}</p>' for note in results.notes]
+    parts += [f"<pre>{escape(error)}</pre>" for error in results.errors]
+    for case, runs in results.cases().items():
+        parts += [f"<h2>{escape(case)}</h2>", _figures(runs), *_failures(runs)]
+        label = case + " (paced engine)" * results.paced
+        if asked := [run for run in runs if run.requests]:
+            plot = charts.over_time(label, asked)
+            name = re.sub(r"[^a-z0-9]+", "-", case.lower())
+            (folder / f"ttft-{name}.svg").write_text(plot, encoding="utf-8")
+            parts += [plot, charts.distribution(label, asked)]
+        if counted := [run for run in runs if run.sources]:
+            parts.append(charts.sources(label, counted))
+    parts += ["<h2>Settings</h2>", _table(("setting", "value"), results.settings.items())]
+    about = {"started": results.started} | results.machine | results.versions
+    parts += ["<h2>Machine and versions</h2>", _table(("name", "value"), about.items())]
+    (folder / "report.html").write_text(
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
+        f"<style>{_STYLE}</style><body>{''.join(parts)}</body></html>",
+        encoding="utf-8",
+    )
+
+
+def _figures(runs: Sequence[Run]) -> str:
+    rows: dict[str, list[str]] = {}
+    for column, run in enumerate(runs):
+        for figure in run.figures:
+            limit = f" ({figure.show_limit()})" if figure.limit else ""
+            rows.setdefault(figure.name, [""] * len(runs))[column] = figure.show() + limit
+    return _table(["", *(run.system for run in runs)], ([name, *rows[name]] for name in rows))
+
+
+def _failures(runs: Sequence[Run]) -> list[str]:
+    errors = Counter((run.system, r.error) for run in runs for r in run.requests if r.error)
+    return [
+        f"<pre>{escape(f'{system}: {count} failed with {error}')}</pre>"
+        for (system, error), count in errors.most_common(10)
+    ]
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    return f"<table>{row('th', head)}{''.join(row('td', cells) for cells in rows)}</table>"

@@ -1,0 +1,253 @@
+"""The systems under test, behind the few operations that workloads need."""
+
+import shlex
+import shutil
+import time
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from kvtier.errors import UserError
+from kvtier.tools.bench import offloading
+from kvtier.tools.bench.facts import Shape
+from kvtier.tools.bench.lmcache import LMCacheServer
+from kvtier.tools.bench.options import PacedSetup, Setup
+from kvtier.tools.bench.paced import BLOCK_TOKENS, LAYER_BYTES, PacedEngine
+from kvtier.tools.bench.processes import (
+    HOST,
+    BaseEngine,
+    CacheServer,
+    Process,
+    Router,
+    free_port,
+    wait_until,
+)
+
+STALL = "stall milliseconds"
+_STORE_LAG = 0.5  # stores and counters follow a reply by a moment
+_VLLM_SOURCES = {
+    "local_cache_hit": "device",
+    "external_kv_transfer": "external",
+    "local_compute": "computed",
+}
+
+
+class EngineFactory(Protocol):
+    def __call__(
+        self, name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
+    ) -> BaseEngine: ...
+
+
+def paced_engines(setup: PacedSetup, folder: Path, longest: int, total: int) -> EngineFactory:
+    """Engines for requests of up to `longest` tokens. The floor's holds `total` tokens."""
+
+    def make(
+        name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
+    ) -> BaseEngine:
+        bytes_per_token, device = setup.bytes_per_token, setup.device
+        if name == "floor":
+            # Nothing copies the floor's KV, so its size costs no time: one layer lets any fit.
+            bytes_per_token = LAYER_BYTES
+            device = (total + total // 10 + 4 * BLOCK_TOKENS) * LAYER_BYTES
+        return PacedEngine(
+            folder / f"model-{bytes_per_token}",
+            device_bytes=device,
+            max_tokens=longest,
+            prefill_speed=setup.prefill_speed,
+            bytes_per_token=bytes_per_token,
+            connector=connector,
+            env=env,
+            log=log,
+        )
+
+    return make
+
+
+class System:
+    """A server that someone else runs, and the base of those that the benchmark starts."""
+
+    def __init__(self, name: str, url: str, model: str) -> None:
+        self.name, self.url, self.model = name, url, model
+        self.engines: list[BaseEngine] = []
+        self.processes: list[Process] = []
+        self.ranks = 1  # data-parallel, in each engine
+
+    def wait_until_connected(self) -> None:
+        """Wait for what a process's health check does not cover."""
+
+    def settle(self) -> None:
+        """Wait until the stores of answered requests have finished."""
+
+    def drop_device(self) -> None:
+        """Leave KV only where an overfull device would: the floor's never is."""
+        if self.name != "floor":
+            for engine in self.engines:
+                engine.reset_device_cache()
+
+    def drop_to_disk(self) -> None:
+        self.settle()
+        self.drop_device()
+
+    def forget(self) -> None:
+        """Empty what can be emptied between cases."""
+        self.drop_to_disk()
+
+    def counters(self) -> Counter[str]:
+        """Prompt tokens by source so far, and STALL where it is known."""
+        counts = Counter[str]()
+        for engine in self.engines:
+            totals = engine.metrics().by("vllm:prompt_tokens_by_source_total", "source")
+            counts.update({_VLLM_SOURCES.get(name, name): int(n) for name, n in totals.items()})
+        return counts
+
+
+class Plain(System):
+    """An engine without a connector."""
+
+    def __init__(self, name: str, engine: BaseEngine) -> None:
+        super().__init__(name, engine.url, engine.model)
+        self.engines, self.processes = [engine], [engine]
+
+
+class Disaggregated(System):
+    """A prefiller and a decoder behind vllm-router."""
+
+    def __init__(self, name: str, prefiller: BaseEngine, decoder: BaseEngine, log: Path) -> None:
+        router = Router([prefiller.url], [decoder.url], log)
+        super().__init__(name, router.url, decoder.model)
+        self.engines, self.processes = [prefiller, decoder], [prefiller, decoder, router]
+
+
+class KVTier(System):
+    def __init__(self, front: System, server: CacheServer) -> None:
+        super().__init__(front.name, front.url, front.model)
+        self.server, self.engines = server, front.engines
+        self.processes = [server, *front.processes]
+
+    def wait_until_connected(self) -> None:
+        self.server.wait_for_engines(len(self.engines) * self.ranks)
+
+    def settle(self) -> None:
+        time.sleep(_STORE_LAG)
+        wait_until(
+            lambda: not self.server.status()["tiers"]["disk"]["pending_writes"], "disk writes"
+        )
+
+    def drop_to_disk(self) -> None:
+        self.drop_device()
+        self.settle()
+        self.server.clear("ram")
+
+    def forget(self) -> None:
+        self.drop_to_disk()
+        self.server.clear("disk")
+
+    def has_lost_hits(self) -> bool:
+        return bool(self.server.status()["missed_tokens"].get("evicted"))
+
+    def counters(self) -> Counter[str]:
+        time.sleep(_STORE_LAG)
+        metrics = self.server.metrics()
+        totals = metrics.by("kvtier_prompt_tokens_total", "source")
+        totals[STALL] = 1000 * metrics.total("kvtier_engine_stall_seconds_total")
+        return Counter({name: int(total) for name, total in totals.items()})
+
+
+class LMCache(Plain):
+    def __init__(self, name: str, engine: BaseEngine, server: LMCacheServer) -> None:
+        super().__init__(name, engine)
+        self.server, self.processes = server, [server, engine]
+
+    def settle(self) -> None:
+        time.sleep(_STORE_LAG)
+        wait_until(lambda: not self.server.pending_writes(), "LMCache's disk writes")
+
+    def drop_to_disk(self) -> None:
+        self.drop_device()
+        self.settle()
+        self.server.call("/cache/clear", "POST")
+
+
+class Offloading(Plain):
+    def __init__(self, name: str, engine: BaseEngine, disk: Path, disk_size: int) -> None:
+        super().__init__(name, engine)
+        self._disk, self._least_free = disk, shutil.disk_usage(disk).free - disk_size
+
+    def check_quota(self) -> None:
+        """It has none of its own, and would fill the disk."""
+        if shutil.disk_usage(self._disk).free < self._least_free:
+            raise UserError("its files outgrew --disk-size: raise that, or lower --device")
+
+    def settle(self) -> None:
+        time.sleep(_STORE_LAG)
+
+    def drop_to_disk(self) -> None:
+        self.drop_device()
+        self.settle()
+        # This finishes its writes, empties its RAM and keeps its files.
+        self.engines[0].reset_device_cache(connector_too=True)
+
+
+def build(
+    name: str,
+    setup: Setup,
+    make_engine: EngineFactory,
+    *,
+    disaggregated: bool,
+    socket: Path,
+    disk: Path,
+    logs: Path,
+    shape: Shape | None = None,
+) -> System:
+    """The named system, not yet started."""
+
+    def engine(
+        part: str, connector: Mapping[str, Any] | None = None, env: Mapping[str, str] | None = None
+    ) -> BaseEngine:
+        return make_engine(name, logs / f"{name}-{part}.log", connector, env or {})
+
+    server_log, router_log = logs / f"{name}-server.log", logs / f"{name}-router.log"
+    roles = ("kv_producer", "kv_consumer")
+    if name == "kvtier":
+        flags = [
+            "--ram",
+            f"{setup.ram}B",
+            "--disk",
+            str(disk),
+            "--disk-size",
+            f"{setup.disk_size}B",
+        ]
+        server = CacheServer(*flags, *split_flags(setup.serve_flags), socket=socket, log=server_log)
+        if not disaggregated:
+            return KVTier(Plain(name, engine("engine", server.connector())), server)
+        prefiller, decoder = (engine(role, server.connector(role)) for role in roles)
+        return KVTier(Disaggregated(name, prefiller, decoder, router_log), server)
+    if name == "nixl":
+        prefiller, decoder = (engine(role, *nixl(role)) for role in roles)
+        return Disaggregated(name, prefiller, decoder, router_log)
+    if name.startswith("lmcache"):
+        peer = LMCacheServer(name, setup, disk, server_log, shape)
+        return LMCache(name, engine("engine", peer.connector, peer.env), peer)
+    if name == offloading.NAME:
+        assert shape, "only a user's engine can be on a GPU"
+        connector = offloading.connector(setup.ram, disk, shape)
+        offloader = engine("engine", connector)
+        offloader.after_stop = partial(offloading.remove_pools, connector["engine_id"])
+        return Offloading(name, offloader, disk, setup.disk_size)
+    return Plain(name, engine("engine"))
+
+
+def nixl(role: str) -> tuple[dict[str, str], dict[str, str]]:
+    """NixlConnector's config and variables, for a CPU and loopback."""
+    env = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,sm,self"}
+    env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": HOST, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+    return {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}, env
+
+
+def split_flags(flags: str) -> list[str]:
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise UserError(f"--serve-flags: {error}. Write them as in a shell") from None

@@ -1,0 +1,46 @@
+"""What a cache costs when it never hits: throughput on prompts that are all new."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+
+from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.options import NoReuse, PacedSetup
+from kvtier.tools.bench.own import sizing
+from kvtier.tools.bench.own.command import Command
+from kvtier.tools.bench.own.session import OwnSession
+from kvtier.tools.bench.results import Run, summarise
+from kvtier.tools.bench.session import Session, finish
+from kvtier.tools.bench.systems import System, paced_engines
+from kvtier.tools.bench.text import fresh_text
+
+
+def run(workload: NoReuse, setup: PacedSetup) -> None:
+    longest = workload.prompt_tokens + workload.answer_len + 16
+    with Session("no-reuse", workload, setup) as session:
+        engines = paced_engines(setup, session.scratch, longest, longest)
+        session.run(["no-cache", "kvtier"], engines, partial(_measure, workload))
+
+
+def run_own(workload: NoReuse, setup: PacedSetup, command: Command) -> None:
+    with OwnSession("no-reuse", workload, setup, command) as session:
+        session.compare(sizing.no_reuse, _measure)
+
+
+async def _measure(workload: NoReuse, system: System, client: Client) -> AsyncIterator[Run]:
+    slots = asyncio.Semaphore(workload.concurrency)
+
+    async def tokens_served(prompt: str) -> int:
+        async with slots:
+            request, _ = await client.ask(prompt, workload.answer_len)
+        return 0 if request.error else request.prompt_tokens + request.output_tokens
+
+    speeds, before = [], system.counters()
+    client.begin("no reuse")
+    for _ in range(workload.repeats):
+        prompts = [fresh_text(workload.prompt_tokens) for _ in range(workload.prompts)]
+        start = client.now()
+        tokens = await asyncio.gather(*map(tokens_served, prompts))
+        speeds.append(sum(tokens) / (client.now() - start))
+    figures = summarise("median throughput", speeds, unit="tokens/s", better="higher")
+    yield finish(system, client, figures, system.counters() - before)

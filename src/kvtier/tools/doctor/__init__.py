@@ -1,0 +1,34 @@
+"""Checks a machine and its settings. It only reads a running server's status, never its data."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+from kvtier.errors import UserError
+from kvtier.settings import Settings
+from kvtier.tools.doctor import copies, gpus, host, round_trip, tiers
+from kvtier.tools.doctor.finding import Finding, fail
+
+Check = Callable[[Settings], Iterator[Finding]]
+
+
+def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
+    checks: list[tuple[str, Check]] = [
+        ("memory", host.memory),
+        ("huge pages", host.huge_pages),
+        ("NUMA", host.numa),
+        ("socket", host.socket),
+        ("vLLM", host.vllm),
+        *[("disk", functools.partial(tiers.disk, directory)) for directory in settings.disk],
+        ("remote", tiers.remote),
+        ("GPU", gpus.check),
+        ("copies", copies.check),
+        ("round trip", round_trip.check),
+    ]
+    for subject, check in checks:
+        try:
+            for finding in check(settings):
+                yield subject, finding
+        except UserError as error:
+            yield subject, fail(str(error), "")  # its message has the advice
+        except (OSError, RuntimeError, ImportError) as error:
+            yield subject, fail(str(error), "Mend that, and run kvtier doctor again.")

@@ -1,0 +1,141 @@
+"""Checks of memory, the socket and vLLM."""
+
+import grp
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from kvtier import __version__
+from kvtier.backends import memory as machine
+from kvtier.backends import numa as nodes
+from kvtier.backends.pool import affordable_size
+from kvtier.protocol import Command, client
+from kvtier.protocol.mapping import map_pool
+from kvtier.settings import Settings
+from kvtier.settings.paths import runtime_socket
+from kvtier.settings.sizes import format_size
+from kvtier.tools.doctor.finding import Finding, fail, ok, warn
+
+OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+_STATUS_SECONDS = 5
+_MOST_OF_MEMORY = 0.9
+
+
+def nearest_existing(path: str) -> Path:
+    """The server creates the folders that are missing, so this is where it would write."""
+    return next(level for level in (Path(path), *Path(path).parents) if os.path.lexists(level))
+
+
+def memory(settings: Settings) -> Iterator[Finding]:
+    found = machine.measure()
+    room = f"{found.limited_by} has {format_size(found.available)} of {format_size(found.limit)}"
+    if client.is_served(_path(settings)) and (settings.ram or 0) < found.limit:
+        yield ok(f"{room} left beside the running server")
+        return
+    size = affordable_size(settings.ram)
+    text = f"{room} available, for a pool of {format_size(size)}"
+    if size > found.available * _MOST_OF_MEMORY:
+        yield warn(text, "Lower --ram: little is left for the index and the engine.")
+    else:
+        yield ok(text)
+
+
+def huge_pages(settings: Settings) -> Iterator[Finding]:
+    if not _HUGE_PAGES.exists():
+        yield ok("this kernel offers none")
+    elif re.search(r"\[(never|deny)\]", _HUGE_PAGES.read_text()):
+        yield warn(
+            "off for shared memory, so the pool is slower to touch and to page-lock",
+            f"As root, run: echo advise > {_HUGE_PAGES}",
+        )
+    else:
+        yield ok("on for shared memory")
+
+
+def numa(settings: Settings) -> Iterator[Finding]:
+    found = nodes.find()
+    mapping, address = map_pool(-1, mmap.PAGESIZE)
+    with mapping:
+        refusal = nodes.place(address, len(mapping), found)
+    if refusal:
+        yield warn(*refusal)
+    elif found.inherited:
+        yield ok(f"the pool will follow the policy that this process was given: {found.inherited}")
+    elif len(found.machine) < 2:
+        yield ok("one node, which will hold the whole pool")
+    else:
+        how = "interleaved over" if len(found.pool) > 1 else "on"
+        left_out = (
+            (found.machine - found.allowed, "outside the cpuset"),
+            (found.allowed - found.pool, "no CPUs"),
+        )
+        notes = (f"; not on {nodes.describe(some)} ({why})" for some, why in left_out if some)
+        yield ok(f"the pool will be {how} {nodes.describe(found.pool)}{''.join(notes)}")
+
+
+def socket(settings: Settings) -> Iterator[Finding]:
+    path, group = _path(settings), settings.group
+    if group and not group.isdecimal() and not _is_group(group):
+        yield fail(f"there is no group {group!r}", "Create it, or give --group a group's id.")
+    found = nearest_existing(path)
+    if client.is_served(path):
+        yield from _running_server(path)
+    elif found == Path(path) and not found.is_socket():
+        yield fail(f"{path} exists and is not a socket", "Give --socket another path.")
+    elif found == Path(path) and not os.access(path, os.W_OK):
+        yield fail(
+            f"this user may not open {path}",
+            "Run as the server's user, or start the server with a --group that this user is in.",
+        )
+    elif found == Path(path) or (found.is_dir() and os.access(found, os.W_OK | os.X_OK)):
+        yield ok(f"no server runs at {path}, and one could")
+    else:
+        yield fail(f"a socket cannot be made under {found}", "Give --socket a path of your own.")
+
+
+def vllm(settings: Settings) -> Iterator[Finding]:
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        yield warn(
+            "not installed here, which is enough for a server",
+            "Install kvtier in the engine's environment too, and run kvtier doctor there.",
+        )
+        return
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    oldest, newest = (".".join(map(str, each)) for each in (OLDEST_VLLM, NEWEST_VLLM))
+    if release < OLDEST_VLLM:
+        yield fail(f"{version} is too old", f"Install vLLM {oldest} or later.")
+    elif release > NEWEST_VLLM:
+        yield warn(f"{version} is newer than any tested", f"Upgrade kvtier, or use vLLM {newest}.")
+    else:
+        yield ok(version)
+
+
+def _running_server(path: str) -> Iterator[Finding]:
+    status = client.ask(path, Command("status"), _STATUS_SECONDS)
+    text = f"kvtier {status['version']} answers at {path}, with {len(status['engines'])} engine(s)"
+    if status["version"] == __version__:
+        yield ok(text)
+    else:
+        yield warn(text, f"Run the same version everywhere: this is {__version__}.")
+    for tier in status["tiers"].values():
+        for queue in tier.get("queues", ()):
+            if not queue["up"]:
+                problem = f"it cannot use {queue['name']}: {queue['last_error'] or 'no answer'}"
+                yield fail(problem, "Mend that tier; the server then resumes by itself.")
+
+
+def _path(settings: Settings) -> str:
+    return settings.socket or runtime_socket()
+
+
+def _is_group(name: str) -> bool:
+    try:
+        return bool(grp.getgrnam(name))
+    except (KeyError, ValueError):
+        return False

@@ -1,0 +1,128 @@
+"""Checks of the disks and the remote, with the server's own backends and chunks of their own."""
+
+import mmap
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from kvtier.backends.base import Backend
+from kvtier.backends.disk import Disk
+from kvtier.backends.remote import open_remote
+from kvtier.core.disks import READ_DEPTH
+from kvtier.core.io import ChunkRef, Outcome
+from kvtier.errors import UserError
+from kvtier.protocol.keys import KEY_BYTES
+from kvtier.settings import Settings
+from kvtier.settings.sizes import format_size
+from kvtier.tools.doctor.finding import Finding, fail, ok, warn
+from kvtier.tools.doctor.host import nearest_existing
+
+_CHUNK_BYTES = 4 << 20
+_DISK_CHUNKS = 48
+_REMOTE_CHUNKS = 8
+_SLOW = 1e9  # bytes per second; an H100 computes an 8B model's KV at about three times this
+
+
+def scratch_folder(directory: str) -> TemporaryDirectory[str]:
+    """On that disk, and beside any server's folder."""
+    try:
+        return TemporaryDirectory(prefix="kvtier-doctor-", dir=nearest_existing(directory))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {directory!r}: {error.strerror}. "
+            "Give --disk a directory that this user may write to."
+        ) from None
+
+
+def disk(directory: str, settings: Settings) -> Iterator[Finding]:
+    with scratch_folder(directory) as folder, closing(Disk(folder, settings.disk_direct)) as tier:
+        free = shutil.disk_usage(folder).free
+        speed = _read_speed(tier, _blobs(_DISK_CHUNKS))
+    if tier.direct:
+        yield _judge(f"{directory} takes O_DIRECT and", speed, "Use local NVMe, or add a --disk.")
+    else:
+        yield warn(
+            f"{directory} is used without O_DIRECT, so the page cache holds a second copy",
+            "Use ext4 or XFS on a local disk, and leave --disk-direct on.",
+        )
+    share = (settings.disk_size or 0) / len(settings.disk)
+    if share > free and share > free + _held_bytes(directory):
+        yield warn(
+            f"{directory} has {format_size(free)} free, for a quota of {format_size(share)}",
+            "Lower --disk-size, or free space.",
+        )
+
+
+def remote(settings: Settings) -> Iterator[Finding]:
+    if not settings.remote:
+        return
+    backend = open_remote(settings.remote, settings.remote_ttl, settings.timeout)
+    refs = _blobs(_REMOTE_CHUNKS)
+    try:
+        backend.probe([], 0)
+        try:
+            speed = _read_speed(backend, refs)
+        finally:
+            backend.delete(refs)
+        evicts = settings.remote.lower().startswith("s3:") or _evicts(backend)
+    except Exception as error:
+        yield fail(
+            f"{backend.name}: {backend.describe(error)}",
+            "Check that the store runs and has room, and the URL, credentials and permissions.",
+        )
+        return
+    yield _judge(backend.name, speed, "See docs/remote.md for the speed that your model needs.")
+    if not evicts:
+        yield warn(
+            "the store evicts nothing, so it will fill up",
+            "Set its maxmemory, and its maxmemory-policy to allkeys-lru.",
+        )
+
+
+def _blobs(count: int) -> list[ChunkRef]:
+    return [
+        ChunkRef(os.urandom(KEY_BYTES), b"", _CHUNK_BYTES, n * _CHUNK_BYTES) for n in range(count)
+    ]
+
+
+def _read_speed(backend: Backend, refs: list[ChunkRef]) -> float:
+    pool, data = memoryview(mmap.mmap(-1, len(refs) * _CHUNK_BYTES)), os.urandom(_CHUNK_BYTES)
+    for ref in refs:
+        pool[ref.offset : ref.offset + ref.size] = data
+    backend.write(refs, pool)
+    with ThreadPoolExecutor(READ_DEPTH) as threads:
+        began = time.perf_counter()
+        outcomes = set(threads.map(lambda ref: backend.read(ref, pool), refs))
+        seconds = time.perf_counter() - began
+    if outcomes != {Outcome.OK}:
+        raise UserError(f"{backend.name} did not return what was written. Check it, or replace it.")
+    return len(pool) / seconds
+
+
+def _judge(subject: str, speed: float, advice: str) -> Finding:
+    text = f"{subject} reads {format_size(speed)}/s"
+    return ok(text) if speed >= _SLOW else warn(f"{text}: a GPU may recompute faster", advice)
+
+
+def _held_bytes(directory: str) -> int:
+    """A server's files count towards its quota. It may delete some meanwhile."""
+    total = 0
+    for path in Path(directory, "kvtier").glob("*/*/*"):
+        try:
+            total += path.stat().st_size
+        except FileNotFoundError:
+            continue
+    return total
+
+
+def _evicts(backend: Backend) -> bool:
+    from kvtier.backends.valkey import Valkey
+
+    assert isinstance(backend, Valkey)
+    memory = backend.client().info("memory")
+    return bool(memory.get("maxmemory") != 0 and memory.get("maxmemory_policy") != "noeviction")

@@ -1,0 +1,105 @@
+import errno
+import mmap
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvtier.backends.disk import Disk
+from kvtier.backends.record import HEADER_BYTES, header_for, is_intact
+from kvtier.core.io import ChunkRef, Outcome
+from kvtier.errors import UserError
+from kvtier.protocol import keys
+
+# Users' disks hold this format. Never regenerate the folder or change these values.
+FORMAT_1 = Path(__file__).with_name("format_1")
+FIRST = ChunkRef(bytes.fromhex("9c22b492293807c47b9102ce4c24ff996e6c39ef7e9e5b67"), b"", 100)
+SECOND = ChunkRef(bytes.fromhex("59937168d2e201725fd8fb30969c3cad6e6c39ef7e9e5b67"), FIRST.key, 200)
+
+
+@pytest.fixture
+def pool():
+    return memoryview(mmap.mmap(-1, 4096))
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with closing(Disk(str(shutil.copytree(FORMAT_1, tmp_path / "disk")))) as disk:
+        yield disk
+
+
+def test_keys_of_format_1_never_change():
+    salt, part = keys.digest({"model": "m", "dtype": "f"}), keys.shard_id({"shard": 0, "group": 1})
+    assert [keys.prefix_hash(salt, block) + part for block in (b"1", b"2")] == [
+        FIRST.key,
+        SECOND.key,
+    ]
+
+
+def test_files_of_format_1_stay_readable(disk, pool):
+    assert {ref for ref, _ in disk.scan()} == {FIRST, SECOND}
+    for ref in (FIRST, SECOND):
+        assert disk.read(ref, pool) is Outcome.OK
+        assert pool[: ref.size] == bytes(range(ref.size))
+
+
+def test_a_scan_leaves_files_alone_that_are_not_chunks(disk):
+    (stranger := Path(disk.path(FIRST)).with_name("notes.txt")).touch()
+    (disk.root / "README").touch()
+    assert len(list(disk.scan())) == 2 and stranger.exists()
+
+
+@pytest.mark.fault(2)
+def test_a_swapped_cut_or_missing_file_is_never_a_hit(disk, pool):
+    shutil.copy(disk.path(FIRST), disk.path(other := FIRST._replace(key=FIRST.key[:-1] + b"x")))
+    os.truncate(disk.path(SECOND), 4100)
+    os.unlink(disk.path(FIRST))
+    outcomes = [disk.read(ref, pool) for ref in (other, SECOND, FIRST)]
+    assert outcomes == [Outcome.CORRUPT, Outcome.CORRUPT, Outcome.MISSING]
+
+
+def test_a_file_system_that_refuses_o_direct_is_used_buffered(disk, pool, monkeypatch):
+    def refusing(path, flags, mode, real=os.open):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "")
+        return real(path, flags, mode)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", refusing)
+        disk.write([ref := ChunkRef(bytes(24), b"", 4096)], pool)
+        assert (disk.read(ref, pool), disk.direct) == (Outcome.OK, False)
+
+
+@pytest.mark.fault(9)
+def test_a_short_write_counts_as_a_full_disk_and_leaves_no_file(disk, pool, monkeypatch):
+    monkeypatch.setattr(os, "pwritev", lambda *_: 4096)
+    with pytest.raises(OSError, match="No space"):
+        disk.write([ChunkRef(bytes(24), b"", 4096)], pool)
+    assert not list((disk.root / "00").iterdir())
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(st.binary(min_size=1, max_size=64), st.integers(0, 10**6), st.integers(1, 255))
+def test_any_changed_byte_of_header_or_payload_is_noticed(payload, place, change):
+    stored = bytearray(header_for(FIRST.key, memoryview(payload)) + payload)
+
+    def intact():
+        return is_intact(stored[:HEADER_BYTES], FIRST.key, memoryview(stored)[HEADER_BYTES:])
+
+    assert intact()
+    stored[place % len(stored)] ^= change
+    assert not intact()
+
+
+def test_a_folder_that_a_stranger_made_in_a_shared_directory_is_refused(tmp_path, monkeypatch):
+    tmp_path.chmod(0o1777)
+    (tmp_path / "kvtier").mkdir()
+    if os.geteuid() == 0:
+        os.chown(tmp_path / "kvtier", 4242, 4242)
+    monkeypatch.setattr(os, "geteuid", lambda: 4243)
+    with pytest.raises(UserError, match="another user"):
+        Disk(str(tmp_path))

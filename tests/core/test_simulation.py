@@ -1,0 +1,257 @@
+"""Random interleavings of requests and faults. For a long run: pytest --seeds 5000 THIS_FILE."""
+
+import random
+
+import pytest
+
+from kvtier.core.allocator import Allocator
+from kvtier.core.disks import Disks
+from kvtier.core.io import Outcome, Queue, Write
+from kvtier.core.storage import Storage
+from kvtier.core.tickets import Tickets
+from kvtier.core.transfers import Transfers
+from tests.support.engines import FULL, RECURRENT, WINDOW, Engine, Request
+from tests.support.world import World
+
+QUICK_SEEDS = 90
+STEPS = 2500
+LAYOUTS = [(FULL,), (FULL,), (FULL, WINDOW), (FULL, RECURRENT), (WINDOW,)]
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.random = rng = random.Random(seed)
+        self.world = world = World(
+            pages=rng.choice([12, 24, 64]),
+            segment=rng.choice([None, 12]),
+            disks=rng.choice([0, 1, 1, 2]),
+            files=rng.choice([12, 60, 400]),
+            remote=rng.random() < 0.3,
+            policy=rng.choice(["lru", "reuse"]),
+            disk_write_budget=rng.choice([None, None, None, 10**9]),
+        )
+        one, other = (
+            {"groups": rng.choice(LAYOUTS), "shards": rng.choice([1, 1, 2, 3]), "pages": pages}
+            for pages in (1, rng.choice([2, 3]))
+        )
+        self.engines = [
+            Engine(world, "prefiller", **one),
+            Engine(world, "decoder", **one),
+            Engine(world, "other", "another model", **other),
+        ]
+        self.prompts, self.lives, self.hung, self.loaded = [""], {}, set(), 0
+        self.calm = world.calm = seed % 3 == 0
+        world.hangs = self.hung.__contains__
+        self.actions = {
+            self.arrive: 2,
+            self.live: 25,
+            self.deliver: 40,
+            self.copy: 30,
+            self.complete: 15,
+            self.advance: 20,
+            world.tick: 1,
+            self.abort: 0.3,
+        }
+        if not self.calm:
+            world.outcome = self.outcome
+            self.actions |= {self.hang: 0.3, self.wake: 0.1, self.damage: 0.3, self.clear: 0.1}
+            self.actions |= {self.disconnect: 0.2, self.restart: 0.04, self.jump: 0.1}
+
+    def run(self):
+        world = self.world
+        for action in self.random.choices(list(self.actions), self.actions.values(), k=STEPS):
+            action()
+            if action == world.tick:
+                world.check_quotas()
+        deadline = world.now + 120
+        while self.lives:
+            assert world.now < deadline, "a request never ends"
+            for request in list(self.lives):
+                self.live(request)
+            world.run(0.2, tick=0.2)
+        lost_files = world.check_nothing_leaked()
+        assert not (self.calm and lost_files)
+        world.check_quotas()
+        return self
+
+    def life(self, request):
+        """Yields whenever the request waits."""
+        rng = self.random
+        while True:
+            while request.found is None or rng.random() < 0.5:
+                yield
+            if rng.random() < 0.8:
+                break
+            request.look_up(rng.randrange(len(request.prefix_hashes)))
+        declined = rng.random() < 0.1
+        loads = (
+            [] if declined else request.load(read_timeout=60 if self.calm else rng.choice([1, 60]))
+        )
+        while not all(job.ended for job in loads):
+            yield
+        self.loaded += request.loaded
+        request.begin(declined)
+        if name := request.fields.get("offers"):
+            self.arrive_at(self.engines[1], request.prompt, awaits=name)
+        stores = request.store()
+        while not all(job.ended for job in stores):
+            yield
+        request.close()
+
+    def arrive(self):
+        rng = self.random
+        if len(self.lives) < 10:
+            prompt = rng.choice(self.prompts)[: rng.choice([2, 8, 14, 14])]
+            prompt += "".join(rng.choices("abc", k=rng.randint(not prompt, 4)))
+            self.prompts = [*self.prompts[-12:], prompt]
+            if rng.random() < 0.2:
+                self.arrive_at(self.engines[0], prompt, offers=str(rng.random()))
+            else:
+                start = rng.choice([0, 0, rng.randrange(len(prompt))])
+                self.arrive_at(rng.choice(self.engines), prompt, start=start)
+
+    def arrive_at(self, engine, prompt, **fields):
+        request = Request(engine, prompt, priority=self.random.randrange(3), **fields)
+        self.lives[request] = self.life(request)
+
+    def live(self, request=None):
+        request = request or self.pick(self.lives)
+        if request and next(self.lives[request], "ended"):
+            del self.lives[request]
+
+    def abort(self):
+        if request := self.pick(self.lives):
+            del self.lives[request]
+            request.close(completed=False)
+
+    def deliver(self):
+        if self.world.mail:
+            self.world.deliver(self.pick(self.world.mail))
+
+    def copy(self):
+        if job := self.pick(self.world.jobs):
+            job.work(self.random.choice([1, None]))
+
+    def complete(self):
+        if op := self.pick(op for op in self.world.ops if op not in self.hung):
+            self.world.complete(op)
+
+    def advance(self):
+        self.world.cache.advance(self.world.now)
+
+    def outcome(self, op):
+        failures = [Outcome.ERROR, Outcome.FULL] if isinstance(op, Write) else [Outcome.ERROR]
+        return self.random.choice(failures) if self.random.random() < 0.03 else Outcome.OK
+
+    def hang(self):
+        self.hung.add(self.pick(self.world.ops))
+
+    def wake(self):
+        self.hung.clear()
+
+    def jump(self):
+        self.world.tick(self.random.choice([1, 6, 31]))
+
+    def damage(self):
+        store = self.random.choice([*self.world.disks, self.world.remote])
+        if name := self.pick(store):
+            store[name] = None
+            if self.random.random() < 0.5:
+                del store[name]
+
+    def clear(self):
+        self.world.clear(*self.random.choice([[], [], ["ram"], ["disk"], ["remote"]]))
+
+    def disconnect(self):
+        engine = self.random.choice(self.engines)
+        if self.random.random() < 0.5:
+            lane = self.pick(engine.lanes)
+            engine.drop_lane(lane)
+            engine.connect_lane(lane)
+        else:
+            self.kill(engine)
+            engine.connect()
+
+    def restart(self):
+        for engine in self.engines:
+            self.kill(engine)
+        self.world.restart()
+        for engine in self.engines:
+            engine.connect()
+
+    def kill(self, engine):
+        engine.die()
+        self.lives = {r: life for r, life in self.lives.items() if r.engine is not engine}
+
+    def pick(self, things):
+        return self.random.choice(list(things) or [None])
+
+
+def test_no_interleaving_breaks_a_rule(request):
+    seeds, loaded = request.config.getoption("--seeds") or QUICK_SEEDS, 0
+    for seed in range(seeds):
+        try:
+            loaded += Simulation(seed).run().loaded
+        except Exception as error:
+            error.add_note(f"Repeat it with Simulation({seed}).run()")
+            raise
+    assert loaded > 10 * seeds
+
+
+def test_a_seed_repeats_itself(monkeypatch):
+    def operations(seed):
+        started.clear()
+        Simulation(seed).run()
+        return list(started)
+
+    def note(queue, op, start=Queue.start):
+        started.append((op.started, getattr(op, "blob", None), getattr(op, "evicted", None)))
+        start(queue, op)
+
+    started = []
+    monkeypatch.setattr(Queue, "start", note)
+    for seed in range(20):
+        assert operations(seed) == operations(seed)
+
+
+def free_the_slot_of_an_overdue_read(storage, op, outcome, now, finish=Storage._finish_read):
+    finish(storage, op, outcome, now)
+    if outcome is Outcome.TIMEOUT:
+        storage.ram.unpin(op.slot)
+        op.slot.pins += 2
+
+
+def trust_any_read(storage, op, outcome, now, finish=Storage._finish_read):
+    finish(storage, op, Outcome.OK if outcome is Outcome.CORRUPT else outcome, now)
+
+
+def slide_without_copying(allocator, start, size, most, move, grow=Allocator._grow):
+    return grow(allocator, start, size, most, lambda *where: None)
+
+
+def keep_claims(tickets, ticket, release=Tickets._release):
+    ticket.claims = []
+    release(tickets, ticket)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "finding"),
+    [
+        (Storage, "_finish_read", free_the_slot_of_an_overdue_read, "reused while in use"),
+        (Storage, "_finish_read", trust_any_read, "wrong bytes"),
+        (Allocator, "_grow", slide_without_copying, "wrong bytes"),
+        (Transfers, "void_stores", lambda *_: None, "cleared, yet back"),
+        (Tickets, "_release", keep_claims, "leaked claims"),
+        (Disks, "_make_room", lambda *_: True, "over the quota"),
+        (Storage, "expire", lambda *_: None, "never ends"),
+    ],
+)
+def test_the_simulation_finds_a_planted_bug(monkeypatch, owner, name, bug, finding):
+    monkeypatch.setattr(owner, name, bug)
+    for seed in range(5 * QUICK_SEEDS):
+        try:
+            Simulation(seed).run()
+        except AssertionError as error:
+            if finding in str(error):  # a seed may trip over another symptom first
+                return
+    pytest.fail("the bug went unnoticed")
