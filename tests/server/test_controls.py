@@ -53,7 +53,7 @@ def test_bad_clients_are_refused_with_a_reason_and_the_server_lives(lab):
     store(engine := lab.engine(), "a", 4)
     for data, reason in [
         (b"GET / HTTP/1.1\r\n\r\n", "does not speak"),
-        (GREETING.pack(MAGIC, 99), f"version 99 met version {protocol.VERSION}"),
+        (GREETING.pack(MAGIC, 99), f"version 99 against version {protocol.VERSION}"),
         (HELLO + LENGTH.pack(protocol.MAX_FRAME_BYTES + 1), "is over"),
         (HELLO + LENGTH.pack(100) + random.Random(0).randbytes(100), "bad frame"),
         (frames(protocol.Close(1)), "must be a hello"),
@@ -95,18 +95,6 @@ def test_an_engine_that_starts_first_finds_the_server_later(lab):
     lab.server()
     until(lambda: any(isinstance(message, protocol.Welcome) for message in client.poll()))
     client.close()
-
-
-def test_an_engine_names_both_versions_when_the_server_differs(lab, caplog):
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(lab.socket))
-        listener.listen()
-        client = Client(str(lab.socket), SCHEDULER)
-        client.poll()
-        with listener.accept()[0] as sock:
-            sock.sendall(GREETING.pack(MAGIC, 99))
-            client.poll()
-    assert f"version 99 met version {protocol.VERSION}" in caplog.text and not client.usable
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -3,6 +3,7 @@
 import logging
 import select
 import socket
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,30 @@ _DECODER: msgspec.msgpack.Decoder[ToClient] = msgspec.msgpack.Decoder(ToClient)
 
 class Lost(Message):
     """The connection has ended, and with it all that was opened on it."""
+
+
+class _OutageLog:
+    """Says each thing once for the process, however many connections it has to a server."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[str, str] = {}  # the last one logged, by the server's path
+        self._mutex = threading.Lock()
+
+    def lost(self, path: str, why: str, refused: bool) -> None:
+        with self._mutex:
+            said = self._reasons.get(path)
+            # A refusal is news even in an outage: the server may be back as another release.
+            if said is None or (refused and why != said):
+                self._reasons[path] = why
+                log.warning("kvtier: recomputing without the server at %r: %s", path, why)
+
+    def answered(self, path: str) -> None:
+        with self._mutex:
+            if self._reasons.pop(path, None) is not None:
+                log.warning("kvtier: the server at %r is back", path)
+
+
+_outages = _OutageLog()
 
 
 def dial(path: str) -> Wire[ToClient]:
@@ -68,7 +93,7 @@ class Client:
         self._retry_at = 0.0
         self._heard_at = 0.0
         self._asked_at: float | None = None
-        self._complaint = ""
+        self._answered = False  # since the start, or the last complaint
 
     @property
     def usable(self) -> bool:
@@ -93,9 +118,9 @@ class Client:
         elif expecting and now - self._heard_at > _PING_SECONDS:
             self._asked_at = now
             self.send(protocol.Ping())
-        if self._complaint and messages and self.wire and self._asked_at is None:
-            self._complaint = ""
-            log.warning("kvtier: the server at %r is back", self.path)
+        if not self._answered and messages and self.wire and self._asked_at is None:
+            self._answered = True
+            _outages.answered(self.path)
         return messages
 
     def stay_connected(self) -> None:
@@ -134,15 +159,14 @@ class Client:
                 return messages
             self._complain("the connection has ended")
         except ProtocolError as error:
-            self._complain(str(error))
+            self._complain(str(error), refused=True)
             self._retry_at = time.monotonic() + _RETRY_AFTER_REFUSAL_SECONDS
         self.close()
         return [Lost()]  # what came before is void: its slots are no longer ours
 
-    def _complain(self, why: str) -> None:
-        if not self._complaint:
-            log.warning("kvtier: recomputing without the server at %r: %s", self.path, why)
-        self._complaint = why
+    def _complain(self, why: str, refused: bool = False) -> None:
+        self._answered = False
+        _outages.lost(self.path, why, refused)
 
 
 def ask(path: str, command: protocol.Command, seconds: float = 60) -> Any:

@@ -1,7 +1,8 @@
 """Messages over a Unix socket that never blocks.
 
 Each side first sends a greeting with its protocol version. The server's carries the pool's file
-descriptor. Frames follow: a 32-bit length and that much MessagePack.
+descriptor. Frames follow: a 32-bit length and that much MessagePack. The greeting's form never
+changes, so that any two releases can name each other's version.
 """
 
 import os
@@ -65,9 +66,10 @@ class Parser(Generic[Incoming]):
         if magic != MAGIC:
             raise ProtocolError("the other side does not speak kvtier's protocol")
         if version != VERSION:
+            age = "an older" if version < VERSION else "a newer"
             raise ProtocolError(
-                f"protocol version {version} met version {VERSION}: "
-                "install the same kvtier release for the server and the engines"
+                f"it is {age} kvtier, with protocol version {version} against version {VERSION} "
+                "here: install the same release on both sides"
             )
 
 

@@ -19,8 +19,10 @@ from kvtier.errors import UserError
 from kvtier.protocol import MAX_CONNECTIONS, Message, ProtocolError, ToServer
 from kvtier.protocol.wire import Wire
 from kvtier.server.node import Node
+from kvtier.server.repeats import DropRepeats
 
 log = logging.getLogger(__name__)
+log.addFilter(DropRepeats())  # a refused engine retries on each of its connections
 
 DECODER: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
 RunCommand = Callable[[protocol.Command], Awaitable[Any]]
