@@ -8,12 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from kvtier.backends.disk import Disk
-from kvtier.core.allocator import PAGE_BYTES
-from kvtier.core.io import ChunkRef
-from kvtier.errors import UserError
 from kvtier.protocol import SKIP
-from kvtier.protocol.keys import KEY_BYTES
+from kvtier.protocol.keys import SHARD_ID_BYTES
+from kvtier.tools.bench import empty_files
 from kvtier.tools.bench.hardware import limits, rig
 from kvtier.tools.bench.results import Figure
 from kvtier.tools.bench.scratch import scratch_server
@@ -24,6 +21,7 @@ _RECOVERY_SECONDS = 5.0
 _CHUNK_BYTES = 500
 _LOOKUP_MILLISECONDS = 1.0
 _PREFIX_CHUNKS = 500
+_PAGE_BYTES = 4096
 
 
 def start(pool: int = 1 << 30, repeats: int = 3) -> list[Figure]:
@@ -39,35 +37,26 @@ def start(pool: int = 1 << 30, repeats: int = 3) -> list[Figure]:
 
 
 def recovery(directory: Path, files: int = 100_000, repeats: int = 3) -> list[Figure]:
-    """The whole start. The files are empty, because only their names and ages are read."""
+    """From the start until the scan has ended. The server is ready long before."""
 
-    def ready() -> float:
+    def recovered() -> float:
         began = time.perf_counter()
         with scratch_server(1 << 20, "--disk", folder, "--disk-size", "1TB") as server:
-            seconds = time.perf_counter() - began
-            if (found := server.status()["tiers"]["disk"]["chunks"]) != files:
-                raise UserError(f"The server recovered {found} of {files} files")
-        return seconds
+            empty_files.wait_for_recovery(server, files)
+            return time.perf_counter() - began
 
     with TemporaryDirectory(dir=directory) as folder:
-        disk, parent = Disk(folder), b""
-        disk.close()
-        for first_byte in range(256):
-            (disk.root / f"{first_byte:02x}").mkdir(parents=True)
-        for number in range(1, files + 1):
-            ref = ChunkRef(os.urandom(KEY_BYTES), parent, PAGE_BYTES)
-            Path(disk.path(ref)).touch()
-            parent = ref.key if number % 80 else b""
+        empty_files.create([Path(folder)], [os.urandom(SHARD_ID_BYTES)], files)
         name = f"recovery of {files:,} files"
-        return [rig.in_turns(name, "s", ready, lambda: _RECOVERY_SECONDS, repeats)]
+        return [rig.in_turns(name, "s", recovered, lambda: _RECOVERY_SECONDS, repeats)]
 
 
 def index(chunks: int = 1_000_000, repeats: int = 200) -> list[Figure]:
     """A real server whose pool is full of chunks of one page. Each lookup is of another prefix."""
     prefixes = [f"prefix {number}" for number in range(chunks // _PREFIX_CHUNKS)]
     with (
-        scratch_server(chunks * PAGE_BYTES) as server,
-        StandIn(server.socket, layers=1, block_tokens=256, page_bytes=PAGE_BYTES) as engine,
+        scratch_server(chunks * _PAGE_BYTES) as server,
+        StandIn(server.socket, layers=1, block_tokens=256, page_bytes=_PAGE_BYTES) as engine,
     ):
         empty = rig.own_memory(server)
         for prefix in prefixes:
