@@ -37,6 +37,7 @@ _NOT_WITH_A_COMMAND = {
 _TAKES_NO_COMMAND = {
     "pd": "it needs two engines at once, and one command describes one",
     "soak": "it checks KV that only the paced engine writes",
+    "node": "it measures the server alone, with stand-ins for engines",
 }
 
 
@@ -182,6 +183,18 @@ def soak(workload: options.Soak, setup: options.SoakSetup) -> None:
     from kvtier.tools.bench.soak.run import run
 
     run(workload, setup)
+
+
+@_command
+def node(
+    workload: options.Node,
+    output: options.Output = None,
+    disk_dir: options.DiskDir = options.Setup.disk_dir,
+) -> None:
+    """The server at a large node's size, through a recovery, a disk's loss and a clear."""
+    from kvtier.tools.bench.node.run import run
+
+    run(workload, options.Setup(output=output, disk_dir=disk_dir))
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from kvtier.errors import UserError
+from kvtier.protocol import MAX_OPEN, MAX_SHARDS
 from kvtier.settings.sizes import parse_size
 
 
@@ -38,6 +39,12 @@ NumRounds = Annotated[int, Option(min=2, help="Turns in a conversation.")]
 Device = Annotated[int, _size("An engine's own KV cache.")]
 Ram = Annotated[int, _size("The cache's RAM tier.")]
 DiskSize = Annotated[int, _size("The cache's disk tier.")]
+Output = Annotated[
+    Path | None, Option(help="Folder for results and logs.", show_default="in bench-results/")
+]
+DiskDir = Annotated[
+    Path, Option(exists=True, file_okay=False, writable=True, help="A folder on the disk to use.")
+]
 
 
 @dataclass
@@ -49,16 +56,11 @@ class Setup:
             show_default="all available",
         ),
     ] = None
-    output: Annotated[
-        Path | None, Option(help="Folder for results and logs.", show_default="in bench-results/")
-    ] = None
+    output: Output = None
     device: Device = 5_100_000_000
     ram: Ram = 6_250_000_000
     disk_size: DiskSize = 30_000_000_000
-    disk_dir: Annotated[
-        Path,
-        Option(exists=True, file_okay=False, writable=True, help="A folder on the disk to use."),
-    ] = Path("/var/tmp")
+    disk_dir: DiskDir = Path("/var/tmp")
     serve_flags: Annotated[str, Option(help="More flags for `kvtier serve`, in quotes.")] = ""
     lmcache_path: Annotated[
         Path | None, Option(exists=True, file_okay=False, help="The folder that LMCache is in.")
@@ -164,3 +166,12 @@ class Tiers:
     parts: Annotated[str, Option(help="hardware, engine or both.")] = "hardware,engine"
     prompt_tokens: Annotated[int, Option(min=257, max=8000, help="Tokens in the prompt.")] = 4097
     repeats: Repeats = 7
+
+
+@dataclass
+class Node:
+    tp: Annotated[int, Option(min=1, max=MAX_SHARDS, help="The engine's shards.")] = 8
+    chunks: Annotated[int, Option(min=1, help="Chunks on disk, of all shards.")] = 1_000_000
+    waiters: Annotated[
+        int, Option(min=10, max=MAX_OPEN, help="Requests that wait for the disks at once.")
+    ] = 1000
