@@ -1,13 +1,10 @@
-"""The Unix socket: accepts engines and passes their messages to the cache."""
+"""Passes the messages of each connection to the cache."""
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import logging
-import os
 import socket
-import stat
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -26,70 +23,13 @@ log.addFilter(DropRepeats())  # a refused engine retries on each of its connecti
 
 DECODER: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
 RunCommand = Callable[[protocol.Command], Awaitable[Any]]
-_PREDECESSOR_SECONDS = 1.0
-_STOPPING_SECONDS = 15.0
+_numbers = itertools.count()
 
 
-def bind(path: str, gid: int) -> socket.socket:
-    """Take the socket over from a dead server, but never from a live one."""
-    try:
-        os.makedirs(os.path.dirname(path), mode=0o755, exist_ok=True)
-        _lock_for_life(f"{path}.lock")
-        with contextlib.suppress(FileNotFoundError):
-            if not stat.S_ISSOCK(os.lstat(path).st_mode):
-                raise UserError(f"{path!r} exists and is not a socket: give --socket another path")
-            os.unlink(path)
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        listener.bind(path)
-        # Nobody can connect before `listen`, so there is no moment with wider permissions.
-        os.chown(path, -1, gid)
-        os.chmod(path, 0o600 if gid < 0 else 0o660)
-    except OSError as error:
-        raise UserError(
-            f"Cannot listen on {path!r}: {error.strerror}. Give --socket a path of your own."
-        ) from None
-    return listener
-
-
-def _lock_for_life(path: str) -> None:
-    fd = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
-    began, socket_path = time.monotonic(), path.removesuffix(".lock")
-    # A server that is stopping removes its socket first, and then finishes its writes.
-    while time.monotonic() - began < (
-        _PREDECESSOR_SECONDS if os.path.exists(socket_path) else _STOPPING_SECONDS
-    ):
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.02)
-    raise UserError(
-        f"Another kvtier server has the socket {socket_path!r}: "
-        "stop it, or give --socket another path"
-    )
-
-
-class Listener:
-    def __init__(self, listener: socket.socket, node: Node, run_command: RunCommand) -> None:
-        self._socket = listener
-        self._node = node
-        self._run_command = run_command
-        self._numbers = itertools.count()
-        listener.listen(MAX_CONNECTIONS)
-        asyncio.get_running_loop().add_reader(listener, self._accept)
-
-    def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._socket)
-        with contextlib.suppress(OSError):
-            os.unlink(self._socket.getsockname())
-        self._socket.close()
-
-    def _accept(self) -> None:
-        try:
-            sock, _ = self._socket.accept()
-        except OSError:
-            return
-        connection = Connection(next(self._numbers), sock, self._node, self._run_command)
-        if len(self._node.peers) > MAX_CONNECTIONS:
-            connection.refuse(f"more than {MAX_CONNECTIONS} connections")
+def accept(node: Node, run_command: RunCommand, sock: socket.socket) -> None:
+    connection = Connection(next(_numbers), sock, node, run_command)
+    if len(node.peers) > MAX_CONNECTIONS:
+        connection.refuse(f"more than {MAX_CONNECTIONS} connections")
 
 
 class Connection:

@@ -1,14 +1,13 @@
 """The server's life: start, serve, stop."""
 
 import asyncio
+import errno
 import functools
 import grp
 import json
 import logging
 import os
 import resource
-import signal
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -17,7 +16,8 @@ from msgspec.structs import replace
 
 from kvtier import __version__
 from kvtier.errors import UserError
-from kvtier.server import connections, http
+from kvtier.server import connections, http, signals
+from kvtier.server.listener import Listener
 from kvtier.server.node import Node
 from kvtier.server.status import run_command
 from kvtier.settings import Settings, describe
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _FIRST_CLIENT_SECONDS = 30.0
 _LAST_CLIENT_SECONDS = 0.5
 _NO_GROUP = 2**32 - 1
+_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoReturn:
@@ -39,6 +40,7 @@ def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoR
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(_crash)
+    signals.handle_during_start(loop)
     loop.run_until_complete(_serve(settings, on_ready))
     os._exit(0)  # an I/O thread may be stuck for good, and a normal exit would wait for it
 
@@ -47,7 +49,7 @@ async def _serve(settings: Settings, on_ready: Callable[[], None] | None) -> Non
     gid, path = _group_id(settings.group), settings.socket or runtime_socket()
     if settings.group and not settings.socket:
         log.warning("The default socket is for this user alone: give --socket for the group")
-    unix_socket = connections.bind(path, gid)
+    listener = Listener(path, gid)
     http_socket = http.bind(settings)
     node = Node(settings, gid)
     node.settings = replace(
@@ -57,10 +59,10 @@ async def _serve(settings: Settings, on_ready: Callable[[], None] | None) -> Non
         disk_size=node.cache.config.disk_bytes or None,
         http_port=http_socket.getsockname()[1],
     )
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    listener = connections.Listener(unix_socket, node, functools.partial(run_command, node))
+    stop = signals.stop_event()
+    listener.start(
+        functools.partial(connections.accept, node, functools.partial(run_command, node))
+    )
     stop_http = await http.serve(http_socket, node)
     chunks, shown = node.cache.storage.index.disk.count, json.dumps(describe(node.settings))
     log.info("%s is ready, with %d chunks on disk. Settings: %s", __version__, chunks, shown)
@@ -80,6 +82,8 @@ async def _until_deserted(node: Node, stop: asyncio.Event) -> None:
         await asyncio.sleep(0.05)
         if node.last_hang_up is not None:
             deadline = node.last_hang_up + _LAST_CLIENT_SECONDS
+    if not stop.is_set():
+        log.info("Stopping, as no engine is connected")
 
 
 def _group_id(group: str | None) -> int:
@@ -94,7 +98,16 @@ def _group_id(group: str | None) -> int:
 
 def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """After a bug the index cannot be trusted, and a dead server costs only recomputation."""
-    log.error("%s", context["message"], exc_info=context.get("exception"))
-    if "handle" in context and not isinstance(context.get("exception"), OSError):
-        sys.stderr.flush()
+    error = context.get("exception")
+    if isinstance(error, OSError) and error.errno in _NO_DESCRIPTORS:
+        # asyncio reports each of a hundred tries a second to accept an HTTP connection.
+        _warn_once(f"{context['message']}: {error.strerror}", int(time.monotonic() / 60))
+        return
+    log.error("%s", context["message"], exc_info=error)
+    if "handle" in context and not isinstance(error, OSError):
         os._exit(70)
+
+
+@functools.lru_cache(maxsize=16)
+def _warn_once(text: str, minute: int) -> None:
+    log.warning("%s", text)
