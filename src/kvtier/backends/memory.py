@@ -1,11 +1,14 @@
 """How much memory this process may still take."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from kvtier.backends import numa
+from kvtier.protocol.limits import ulimit
 
 _SPARE_FIELDS = ("MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:")
+_COUNTED_BY = {"-v": "VmSize", "-d": "VmData"}
 _CGROUP_FILES = (
     ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
     (
@@ -47,6 +50,15 @@ def measure(
                     found.append(Memory(int(limit), max(0, int(limit) - used), "its cgroup"))
     tightest = min(found, key=lambda memory: memory.available)
     return tightest._replace(limit=min(memory.limit for memory in found))
+
+
+def left_under(flag: str) -> int | None:
+    """The bytes that `ulimit -v` or `ulimit -d` still allows. None if it is unlimited."""
+    limit = ulimit(flag)
+    if limit is None:
+        return None
+    used = re.search(rf"{_COUNTED_BY[flag]}:\s*(\d+)", _read(numa.PROC / "self/status"))
+    return max(0, limit - int(used[1]) * 1024) if used else limit
 
 
 def _of_nodes(folder: Path, nodes: set[int], machine: dict[str, int]) -> Memory:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from kvtier.backends import memory, numa
 from kvtier.core.allocator import PAGE_BYTES
 from kvtier.errors import UserError
+from kvtier.protocol.limits import describe_limits, ulimit
 from kvtier.protocol.mapping import create_memfd, map_pool, populate
 from kvtier.settings.sizes import format_size
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 SEGMENT_BYTES = 4 << 30  # page-locked one at a time, so no slot may cross from one to the next
 _DEFAULT_SHARE = 1 / 4
 _HEADROOM_BYTES = 64 << 20
+_STACKS_BYTES = 256 << 20  # threads' stacks: ulimit counts them whole, though little is touched
 _TOUCH_BYTES = 64 << 20
 _PREDECESSOR_SECONDS = 3.0
 
@@ -48,7 +50,7 @@ class Pool:
 def affordable_size(wanted: int | None) -> int:
     """The pool's size, once there is room for it. Without room, the kernel would kill someone."""
     found = memory.measure()
-    size = wanted or int(found.available * _DEFAULT_SHARE)
+    size = _within_ulimits(wanted, default=int(found.available * _DEFAULT_SHARE))
     needed = size + _HEADROOM_BYTES
     # Engines take a moment to unmap the pool of a server that has just died.
     deadline = time.monotonic() + _PREDECESSOR_SECONDS
@@ -62,3 +64,26 @@ def affordable_size(wanted: int | None) -> int:
             "Lower --ram, or free memory, or raise the limit."
         )
     return size
+
+
+def _within_ulimits(wanted: int | None, default: int) -> int:
+    """The default shrinks to fit. The pool is a file to -f, and as it is shared, -d omits it."""
+    addresses, data, file = memory.left_under("-v"), memory.left_under("-d"), ulimit("-f")
+    if addresses is not None:
+        default = min(default, int(addresses * _DEFAULT_SHARE))
+    if file is not None:
+        default = min(default, file)
+    size = wanted or max(default, PAGE_BYTES)
+    _require("-d", data, "The server's threads need", _STACKS_BYTES)
+    _require("-v", addresses, "The pool and the server's threads need", size + _STACKS_BYTES)
+    _require("-f", file, "The pool is a file in memory, and needs", size)
+    return size
+
+
+def _require(flag: str, left: int | None, who_needs: str, needed: int) -> None:
+    if left is not None and left < needed:
+        advice = "Raise that limit" if flag == "-d" else "Raise that limit, or lower --ram"
+        raise UserError(
+            f"{who_needs} {needed} bytes ({format_size(needed)}), but {describe_limits(flag)} "
+            f"leaves {left} ({format_size(left)}). {advice}."
+        )

@@ -9,6 +9,7 @@ import typer
 from kvtier import __version__
 from kvtier.cli import bench, clear, doctor, explain, run, serve, simulate, status
 from kvtier.errors import UserError
+from kvtier.protocol.limits import shortage
 
 app = typer.Typer(
     add_completion=False,
@@ -43,4 +44,10 @@ def main() -> None:
         app(prog_name="kvtier")
     except UserError as error:
         print(f"kvtier: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Exception as error:
+        message = shortage(error)
+        if message is None:
+            raise
+        print(f"kvtier: {message}", file=sys.stderr)
         sys.exit(2)

@@ -6,6 +6,7 @@ import sys
 import msgspec
 
 from kvtier.errors import UserError
+from kvtier.protocol.limits import shortage
 from kvtier.protocol.wire import READY
 from kvtier.server.main import serve
 from kvtier.settings import Settings
@@ -24,4 +25,9 @@ if __name__ == "__main__":
             serve(settings, on_ready=lambda: _report(READY))
         except UserError as error:
             _report(str(error))
+        except Exception as error:
+            message = shortage(error)
+            if message is None:
+                raise
+            _report(message)
     os._exit(0)

@@ -1,6 +1,7 @@
 """The server's life: start, serve, stop."""
 
 import asyncio
+import ctypes
 import errno
 import functools
 import grp
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 
 from kvtier import __version__
 from kvtier.errors import UserError
+from kvtier.protocol.limits import ulimit
 from kvtier.server import connections, http, signals
 from kvtier.server.listener import Listener
 from kvtier.server.node import Node
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_CLIENT_SECONDS = 30.0
 _LAST_CLIENT_SECONDS = 0.5
+_M_ARENA_MAX = -8
 _NO_GROUP = 2**32 - 1
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
@@ -38,6 +41,7 @@ def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoR
     )
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _spare_addresses()
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(_crash)
     signals.handle_during_start(loop)
@@ -84,6 +88,13 @@ async def _until_deserted(node: Node, stop: asyncio.Event) -> None:
             deadline = node.last_hang_up + _LAST_CLIENT_SECONDS
     if not stop.is_set():
         log.info("Stopping, as no engine is connected")
+
+
+def _spare_addresses() -> None:
+    """glibc reserves 64 MiB of addresses for each thread, which would leave none for stacks."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None and ulimit("-v") is not None:
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _group_id(group: str | None) -> int:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from kvtier.errors import UserError
+from kvtier.protocol.limits import shortage
 from kvtier.settings import Settings
 from kvtier.tools.doctor import copies, gpus, host, round_trip, tiers
 from kvtier.tools.doctor.finding import Finding, fail
@@ -30,5 +31,6 @@ def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
                 yield subject, finding
         except UserError as error:
             yield subject, fail(str(error), "")  # its message has the advice
-        except (OSError, RuntimeError, ImportError) as error:
-            yield subject, fail(str(error), "Mend that, and run kvtier doctor again.")
+        except (OSError, RuntimeError, ImportError, MemoryError) as error:
+            text = shortage(error) or str(error)
+            yield subject, fail(text, "Mend that, and run kvtier doctor again.")
