@@ -15,7 +15,7 @@ from kvtier import protocol
 from kvtier.engine.copiers.base import Fence
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.layout import Layout
-from kvtier.engine.pool import MappedPool, Pools
+from kvtier.engine.pool import MappedPool, MappingError, Pools
 from kvtier.engine.transfer import ChunkCopy, Transfer
 from kvtier.protocol.client import RETRY_SECONDS, Client, Lost, wait_for
 from kvtier.protocol.wire import Wire
@@ -23,6 +23,7 @@ from kvtier.protocol.wire import Wire
 log = logging.getLogger(__name__)
 
 _PAUSE_AFTER_ERROR_SECONDS = 1.0
+_MAP_AGAIN_SECONDS = 10.0
 
 
 @dataclass(eq=False)
@@ -79,6 +80,7 @@ class Lane:
         self._open: dict[int, Job] = {}
         self._flights: deque[_Flight] = deque()
         self._stopping = False
+        self._unmappable = ""  # why, as last logged
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._thread = threading.Thread(target=self._run, name="kvtier-lane", daemon=True)
         self._thread.start()
@@ -110,6 +112,8 @@ class Lane:
         while not self._stopping:
             try:
                 self._turn()
+            except MappingError as error:
+                self._do_without_pool(str(error))
             except Exception:
                 log.exception("kvtier: a transfer failed, and its tokens are recomputed")
                 self._hang_up()
@@ -144,6 +148,7 @@ class Lane:
         match message:
             case protocol.Welcome() if (wire := self._client.wire) and wire.received_fd is not None:
                 self._pool = self._pools.acquire(wire.received_fd, message)
+                self._unmappable = ""
                 wire.drop_fd()
             case protocol.Grant() if job := self._open.get(message.job):
                 offsets = message.offsets
@@ -207,6 +212,21 @@ class Lane:
         if self._pool is not None:
             self._pools.release(self._pool)
             self._pool = None
+
+    def _do_without_pool(self, trouble: str) -> None:
+        """Fail every job for a while, and tell the server why, so that requests do not wait."""
+        if trouble != self._unmappable:
+            self._unmappable = trouble
+            log.error("kvtier: serving without the cache: %s", trouble)
+        self._hang_up()
+        self.settled.set()
+        herald = Client(self._client.path, replace(self._hello, trouble=trouble))
+        until = time.monotonic() + _MAP_AGAIN_SECONDS
+        while time.monotonic() < until and not self._stopping:
+            self._fail_submitted()
+            herald.stay_connected()
+            self._sleep(None)
+        herald.close()
 
     def _drain(self) -> None:
         """Return once no copy is running, as closing the connection gives all its slots away."""

@@ -12,9 +12,14 @@ from numpy.typing import NDArray
 from kvtier.engine.copiers.base import CopyError, Device
 from kvtier.engine.layout import Addresses
 from kvtier.protocol import Welcome
+from kvtier.protocol.limits import describe_limits
 from kvtier.protocol.mapping import map_pool
 
 log = logging.getLogger(__name__)
+
+
+class MappingError(Exception):
+    """This process has no room for the pool."""
 
 
 class MappedPool:
@@ -25,7 +30,13 @@ class MappedPool:
         self.users = 0
         self._device = device
         self._size, self._segment_bytes = welcome.pool_bytes, welcome.segment_bytes
-        self._mapping, self.address = map_pool(fd, self._size)
+        try:
+            self._mapping, self.address = map_pool(fd, self._size)
+        except OSError as error:
+            raise MappingError(
+                f"cannot map a pool of {self._size} bytes: {error.strerror}, under "
+                f"{describe_limits('-v', '-n')}. Raise the engine's limits, or lower ram"
+            ) from None
         self._untried = list(range(-(-self._size // self._segment_bytes)))
         self._locked = np.zeros(len(self._untried), bool)
         self.locking = threading.Lock()
