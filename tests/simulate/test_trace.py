@@ -1,12 +1,15 @@
 import gzip
 import json
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier.errors import UserError
+from kvtier.tools.simulate import trace
+from kvtier.tools.simulate.model import kv_bytes_per_token
 from kvtier.tools.simulate.trace import read_trace
 
 
@@ -47,7 +50,7 @@ def test_a_key_names_the_whole_prefix(read):
         st.tuples(st.integers(0, 10**13), st.lists(st.integers(0, 9), max_size=3)), min_size=1
     ),
     newline=st.sampled_from(["\n", "\r\n", "\r", "\n \n"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
     zipped=st.booleans(),
 )
 def test_the_way_a_trace_was_saved_does_not_matter(read, rows, newline, encoding, zipped):
@@ -87,3 +90,41 @@ def test_a_missing_or_cut_file_is_explained(read, tmp_path):
         read_trace(tmp_path / "absent")
     with pytest.raises(UserError, match="damaged gzip"):
         read(gzip.compress(line().encode())[:-12])
+
+
+def test_a_small_gzip_with_a_huge_line_is_refused_before_its_end(read):
+    two_gigabytes = gzip.compress(b"0" * 2**20) * 2048
+    with pytest.raises(UserError, match="line 1 has more than 16,777,216 characters"):
+        read(two_gigabytes + b"damage, which is never reached")
+
+
+@pytest.mark.parametrize(
+    ("limit", "most", "what"),
+    [
+        ("_MOST_LINES", 20, "lines"),
+        ("_MOST_HASH_IDS", 30, "hash_ids"),
+        ("_MOST_CHARACTERS", 10 * len(line() + "\n\n"), "characters"),
+    ],
+)
+def test_a_trace_may_reach_each_limit_but_not_pass_it(read, monkeypatch, limit, most, what):
+    monkeypatch.setattr(trace, limit, most)
+    assert len(read(f"{line()}\n\n" * 10)) == 10
+    with pytest.raises(UserError, match=f"more than {most} {what}: replay a part"):
+        read(f"{line()}\n\n" * 11 + "never reached")
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 100_000], ids=["digits", "depth"])
+def test_a_monstrous_value_is_a_bad_line(read, value):
+    with pytest.raises(UserError, match="line 1: "):
+        read(line(hash_ids=["?"]).replace('"?"', value))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"text_config":' * 100_000, f'{{"num_hidden_layers": {10**400}, "kv_lora_rank": 1}}', None],
+    ids=["depth", "digits", "endless"],
+)
+def test_a_monstrous_model_config_is_refused(tmp_path, text):
+    (tmp_path / "config.json").write_text(text or "")
+    with pytest.raises(UserError, match="is not a model's config"):
+        kv_bytes_per_token(tmp_path if text else Path("/dev/zero"))

@@ -1,8 +1,8 @@
 """Reads a trace in Mooncake's format: one JSON object for each request, one to a line."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +14,11 @@ from xxhash import xxh3_128_digest
 from kvtier.errors import UserError
 
 _EXAMPLE = '{"timestamp": 0, "input_length": 1024, "hash_ids": [0, 1]}'
+# gzip packs a thousand to one, so the size of the file bounds none of these.
+_MOST_LINE_CHARACTERS = 2**24
+_MOST_CHARACTERS = 2**30
+_MOST_LINES = 2_000_000
+_MOST_HASH_IDS = 30_000_000
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -23,7 +28,7 @@ class Request(msgspec.Struct, frozen=True):
     keys: list[bytes]  # one for each whole block
 
 
-class _Line(msgspec.Struct):
+class _Line(msgspec.Struct, gc=False):
     timestamp: Annotated[float, msgspec.Meta(ge=-1e19, le=1e19)]
     input_length: Annotated[int, msgspec.Meta(ge=0, le=2**40)]
     hash_ids: list[int | str]
@@ -32,35 +37,62 @@ class _Line(msgspec.Struct):
 
 def read_trace(path: Path) -> list[Request]:
     """The requests in order of time. The file may be gzipped."""
-    requests = []
-    for number, text in enumerate(_lines(path), start=1):
-        # Joined files have a byte order mark at the start of each part.
-        if text := text.lstrip("\ufeff").strip():
-            try:
-                requests.append(_parse(text))
-            except (ValueError, RecursionError, msgspec.DecodeError) as error:
-                raise UserError(
-                    f"{path}, line {number}: {error}. Each line must be like {_EXAMPLE}"
-                ) from None
-    if not requests:
+    lines = _read_within_limits(path)
+    if not lines:
         raise UserError(f"{path} has no requests: record some with `kvtier serve --record FILE`")
-    return sorted(requests, key=lambda request: request.time)
+    return sorted(map(_request, lines), key=lambda request: request.time)
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _read_within_limits(path: Path) -> list[_Line]:
+    """It hashes nothing yet, so that a refusal comes soon and costs little memory."""
+    lines = []
+    characters = hash_ids = 0
+    for number, text in enumerate(_texts(path), start=1):
+        if len(text) > _MOST_LINE_CHARACTERS:
+            raise UserError(
+                f"{path}, line {number} has more than {_MOST_LINE_CHARACTERS:,} characters. "
+                f"Each line must be one request, like {_EXAMPLE}"
+            )
+        characters += len(text)
+        _check_total(path, characters, _MOST_CHARACTERS, "characters")
+        _check_total(path, number, _MOST_LINES, "lines")
+        # Joined files have a byte order mark at the start of each part.
+        text = text.lstrip("\ufeff").strip()
+        if not text:
+            continue
+        try:
+            lines.append(_parse(text))
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise UserError(
+                f"{path}, line {number}: {error}. Each line must be like {_EXAMPLE}"
+            ) from None
+        hash_ids += len(lines[-1].hash_ids)
+        _check_total(path, hash_ids, _MOST_HASH_IDS, "hash_ids")
+    return lines
+
+
+def _check_total(path: Path, count: int, most: int, what: str) -> None:
+    if count > most:
+        raise UserError(
+            f"{path} has more than {most:,} {what}: replay a part of it, as from `head`"
+        )
+
+
+def _texts(path: Path) -> Iterator[str]:
+    """Its lines. One that is too long is cut off just past the limit."""
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", "replace") as text:
-                yield from text
+            encoding = json.detect_encoding(stream.peek(4))
+            with io.TextIOWrapper(stream, encoding, "replace") as text:
+                yield from iter(lambda: text.readline(_MOST_LINE_CHARACTERS + 1), "")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is a damaged gzip file ({error}): copy it again") from None
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Give a trace file") from None
 
 
-def _parse(text: str) -> Request:
+def _parse(text: str) -> _Line:
     line = msgspec.json.decode(text, type=_Line, strict=False)
     whole_blocks = line.input_length // line.block_tokens
     if len(line.hash_ids) > whole_blocks + 1:
@@ -68,9 +100,13 @@ def _parse(text: str) -> Request:
             f"{len(line.hash_ids)} hash_ids are too many for {line.input_length} tokens in blocks "
             f'of {line.block_tokens}: add "block_tokens" with the size that the trace uses'
         )
+    return line
+
+
+def _request(line: _Line) -> Request:
     # Chained and hashed like the server's keys: each names a whole prefix, and looks random.
     keys, key = [], str(line.block_tokens).encode()
-    for hash_id in line.hash_ids[:whole_blocks]:
+    for hash_id in line.hash_ids[: line.input_length // line.block_tokens]:
         key = xxh3_128_digest(key + f":{hash_id}".encode())
         keys.append(key)
     return Request(line.timestamp / 1000, line.input_length, line.block_tokens, keys)
