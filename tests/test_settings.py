@@ -1,9 +1,11 @@
+from typing import Literal, get_args, get_origin
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier.errors import UserError
-from kvtier.settings import Settings, describe, load_settings, to_environment
+from kvtier.settings import FIELD_TYPES, Settings, describe, load_settings, to_environment
 from kvtier.settings.sizes import format_size, parse_size
 
 GB, GIB = 10**9, 2**30
@@ -54,6 +56,16 @@ def test_a_copy_path_is_taken_as_typed_and_an_unknown_one_is_refused():
     assert load_settings({}, {"KVTIER_COPY_PATH": "Kernel "}).copy_path == "kernel"
     with pytest.raises(UserError, match="batch, kernel, plain, or auto"):
         load_settings({"copy_path": "triton"}, {})
+
+
+def test_every_choice_is_taken_in_any_case_and_other_text_is_kept():
+    kinds = {name: get_args(kind)[0] for name, kind in FIELD_TYPES.items()}
+    choices = {name: get_args(kind) for name, kind in kinds.items() if get_origin(kind) is Literal}
+    assert {"eviction_policy", "copy_path"} <= choices.keys()
+    for name, values in choices.items():
+        for value in values:
+            loaded = load_settings({name: f" {value.upper()}", "disk": "/A", "group": "B"}, {})
+            assert (getattr(loaded, name), loaded.disk, loaded.group) == (value, ("/A",), "B")
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path):

@@ -1,0 +1,77 @@
+"""Every setting, with its type, its default and its help."""
+
+from typing import Annotated, Literal, get_type_hints
+
+from msgspec import Meta, Struct
+
+DEFAULT_HTTP_PORT = 6880
+
+Size = Annotated[int, Meta(ge=4096, title="SIZE")]
+Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    ram: Annotated[
+        Size | None, _help("RAM for the whole node. Default: a quarter of what is available.")
+    ] = None
+    disk: Annotated[
+        tuple[Text, ...], _help("Directory for the disk tier. Repeat it to add bandwidth.")
+    ] = ()
+    disk_size: Annotated[
+        Size | None, _help("Quota for all disks together. Default: half of the free space.")
+    ] = None
+    disk_write_budget: Annotated[
+        Size | None, _help("Most bytes written to disk per day, spent on the likeliest chunks.")
+    ] = None
+    disk_bandwidth: Annotated[
+        Size | None, _help("Most bytes per second read from and written to each disk.")
+    ] = None
+    disk_direct: Annotated[bool, _help("Use O_DIRECT where the file system allows it.")] = True
+    remote: Annotated[Text | None, _help("Shared store: a valkey://, redis:// or s3:// URL.")] = (
+        None
+    )
+    remote_ttl: Annotated[Seconds, _help("Seconds until an unused Valkey entry expires.")] = 86400
+    socket: Annotated[Text | None, _help("Unix socket that engines connect to.")] = None
+    group: Annotated[Text | None, _help("Unix group that may use the socket and the files.")] = None
+    http_host: Annotated[Text, _help("Address of the HTTP endpoints.")] = "127.0.0.1"
+    http_port: Annotated[
+        Port | None, _help("HTTP port; 0 takes a free one. Default: 6880, if that is free.")
+    ] = None
+    http_token: Annotated[
+        Text | None, _help("Bearer token for all routes but /health and /metrics.")
+    ] = None
+    chunk_size: Annotated[
+        Annotated[int, Meta(ge=16, le=16384)], _help("Tokens per chunk, rounded up to blocks.")
+    ] = 256
+    eviction_policy: Annotated[Literal["reuse", "lru"], _help("reuse or lru.")] = "reuse"
+    record: Annotated[Text | None, _help("Append a trace for `kvtier simulate` to this file.")] = (
+        None
+    )
+    instance_id: Annotated[Text | None, _help("Label added to every metric.")] = None
+    timeout: Annotated[
+        Seconds,
+        _help("Seconds that a stuck read or copy, or a late hand-off, may hold a request up."),
+    ] = 5
+    autostart: Annotated[
+        bool | None, _help("Whether the connector starts a server. Default: if no socket is set.")
+    ] = None
+    start_timeout: Annotated[
+        Seconds, _help("Seconds that the connector waits for a server that it starts.")
+    ] = 300
+    weights_id: Annotated[
+        Text | None, _help("Identity of the model's weights. Default: read from their files.")
+    ] = None
+    copy_path: Annotated[
+        Literal["auto", "batch", "kernel", "plain"],
+        _help("How KV is copied: batch, kernel, plain, or auto for the fastest exact one."),
+    ] = "auto"
+
+
+FIELD_TYPES = get_type_hints(Settings, include_extras=True)
+SIZE_FIELDS = frozenset(name for name, kind in FIELD_TYPES.items() if "'SIZE'" in repr(kind))

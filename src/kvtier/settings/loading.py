@@ -1,0 +1,97 @@
+"""Merges the sources into one checked `Settings`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
+
+import msgspec
+
+from kvtier.errors import UserError
+from kvtier.settings import migration
+from kvtier.settings.display import suggest
+from kvtier.settings.fields import FIELD_TYPES, SIZE_FIELDS, Settings
+from kvtier.settings.sizes import parse_size
+from kvtier.settings.sources import canonical, from_environment, read_toml
+
+REMOTE_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "s3")
+_SOCKET_PATH_LIMIT = 107
+_PATH_FIELDS = ("disk", "socket", "record")
+
+
+def load_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
+    """Later sources win: KVBM's variables, the TOML file, KVTIER_* variables, then `given`."""
+    variables = from_environment(environ)
+    given = migration.translate_keys({canonical(key): value for key, value in given.items()})
+    file = given.pop("config", None) or variables.get("config")
+    variables.pop("config", None)
+    values: dict[str, Any] = {}
+    for origin, layer in (
+        ("DYN_KVBM_* variables", migration.from_kvbm(environ)),
+        (f"the file {file!r}", read_toml(Path(str(file))) if file else {}),
+        ("KVTIER_* variables", variables),
+        ("the flags or connector keys", given),
+    ):
+        values |= {name: _convert(name, value, origin) for name, value in layer.items()}
+    return _checked(Settings(**values))
+
+
+def _convert(name: str, value: Any, origin: str) -> Any:
+    if name not in FIELD_TYPES:
+        nearest = suggest(name[:80], FIELD_TYPES)
+        raise UserError(f"Unknown setting {name[:80]!r} in {origin}: did you mean {nearest!r}?")
+    try:
+        if name in SIZE_FIELDS and value is not None:
+            value = parse_size(str(value))
+        elif name == "disk" and isinstance(value, str):
+            value = [value]
+        elif _is_choice(FIELD_TYPES[name]) and isinstance(value, str):
+            value = value.strip().lower()
+        value = msgspec.convert(value, FIELD_TYPES[name], strict=False)
+        msgspec.json.encode(value)  # status and logs could not show it otherwise
+    except UnicodeError:
+        raise UserError(f"Bad {name} in {origin}: it is not UTF-8") from None
+    except (UserError, msgspec.ValidationError) as error:
+        purpose = FIELD_TYPES[name].__metadata__[-1].description
+        raise UserError(f"Bad {name} in {origin}: {error}. ({purpose})") from None
+    if name in _PATH_FIELDS and value:
+        return tuple(map(_absolute, value)) if name == "disk" else _absolute(value)
+    return value
+
+
+def _is_choice(kind: Any) -> bool:
+    """Whether it is a Literal, however it is wrapped. Their values are all in lower case."""
+    return get_origin(kind) is Literal or any(map(_is_choice, get_args(kind)))
+
+
+def _absolute(path: str) -> str:
+    if "\0" in path:
+        raise UserError(f"{path!r} is not a path: remove the NUL character")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _checked(settings: Settings) -> Settings:
+    for name in ("disk_size", "disk_write_budget", "disk_bandwidth"):
+        if getattr(settings, name) and not settings.disk:
+            raise UserError(f"{name} is set but disk is not: name a directory with --disk DIR")
+    if len(set(map(os.path.realpath, settings.disk))) < len(settings.disk):
+        raise UserError("The same directory is given twice as disk: name each once")
+    if settings.socket and len(os.fsencode(settings.socket)) > _SOCKET_PATH_LIMIT:
+        raise UserError(f"The socket path is over {_SOCKET_PATH_LIMIT} bytes: choose a shorter one")
+    if settings.remote and not _is_remote_url(settings.remote):
+        raise UserError(
+            "remote must look like valkey://HOST:PORT, valkeys://HOST:PORT (TLS), redis://HOST:PORT"
+            " or s3://BUCKET/PREFIX, with special characters in a password percent-encoded"
+        )
+    return settings
+
+
+def _is_remote_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        stray_password = "@" in parts.path + parts.query + parts.fragment
+        located = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return parts.scheme in REMOTE_SCHEMES and located and not stray_password
