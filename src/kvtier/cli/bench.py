@@ -1,15 +1,14 @@
 """`kvtier bench`. Workloads are imported on use, to keep every other command's start-up short."""
 
-import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from kvtier.cli.groups import group_of, with_groups
 from kvtier.errors import UserError
 from kvtier.tools.bench import options
 from kvtier.tools.bench.own.command import Command, parse, starts_vllm
@@ -71,28 +70,9 @@ def _command(function: Callable[..., None]) -> Callable[..., None]:
 
     A parameter named `command` gets what follows `--`.
     """
-    parameters = dict(inspect.signature(function).parameters)
-    takes_command = parameters.pop("command", None) is not None
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
-    }
-
-    @functools.wraps(function)
-    def call(context: typer.Context, **flags: Any) -> None:
-        for name, group in groups.items():
-            flags[name] = group(**{field.name: flags.pop(field.name) for field in fields(group)})
-        if takes_command:
-            flags["command"] = _own_command(context)
-        function(**flags)
-
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    flat = [inspect.Parameter("context", kind, annotation=typer.Context)]
-    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
-    flat += [p for name, p in parameters.items() if name not in groups]
-    call.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    call.__annotations__ = {p.name: p.annotation for p in flat}
-    if not takes_command:
-        return app.command(cls=_Workload)(call)
+    if "command" not in inspect.signature(function).parameters:
+        return app.command(cls=_Workload)(with_groups(function))
+    call = with_groups(function, command=group_of(_own_command))
     usage = "[OPTIONS] [-- vllm serve MODEL ...]"
     return app.command(cls=_Workload, options_metavar=usage, epilog=_OWN_HELP)(call)
 

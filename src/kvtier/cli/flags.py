@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from kvtier.cli.groups import FlagGroup, with_groups
 from kvtier.settings import FIELD_TYPES, SIZE_FIELDS, Settings, load_settings
 from kvtier.settings.migration import LMCACHE_FLAGS
 
@@ -18,25 +19,15 @@ def with_settings(
     without: tuple[str, ...] = (),
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The command gets the flags as its `settings` argument."""
+    flags = [_flag(field) for field in msgspec.structs.fields(Settings)]
+    flags = [flag for flag in flags if flag.name not in without]
+    flags.append(_option("config", str, help="TOML file of settings.", metavar="FILE"))
+    flags += [_option(name, str, hidden=True) for name in LMCACHE_FLAGS]
+    return functools.partial(with_groups, settings=FlagGroup(flags, _load))
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-        flags = [_flag(field) for field in msgspec.structs.fields(Settings)]
-        flags = [flag for flag in flags if flag.name not in without]
-        flags.append(_option("config", str, help="TOML file of settings.", metavar="FILE"))
-        flags += [_option(name, str, hidden=True) for name in LMCACHE_FLAGS]
 
-        @functools.wraps(command)
-        def wrapper(**values: Any) -> None:
-            given = {flag.name: values.pop(flag.name) for flag in flags}
-            chosen = {name: value for name, value in given.items() if value not in (None, [])}
-            command(settings=load_settings(chosen), **values)
-
-        wrapper.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {p.name: p.annotation for p in (*own, *flags)}
-        return wrapper
-
-    return decorate
+def _load(**given: Any) -> Settings:
+    return load_settings({name: value for name, value in given.items() if value not in (None, [])})
 
 
 def _flag(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
