@@ -1,12 +1,26 @@
-"""The report's three plots, as SVG text."""
+"""The report's three plots, as SVG text. They need matplotlib, which is the `plot` extra."""
 
-import math
+import io
+import warnings
 from collections.abc import Callable, Sequence
-from html import escape
+
+import matplotlib.style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from kvtier.tools.bench.results import Run, first_token_times
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 120, 830, 66, 320
+_STYLE = {
+    "svg.fonttype": "none",  # text stays text
+    "text.parse_math": False,  # and a $ in it is no formula
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#e5e7eb",
+    "axes.axisbelow": True,
+}
 _COLOURS = {
     "floor": "#009e73",
     "no-cache": "#6b7280",
@@ -23,118 +37,102 @@ _COLOURS = {
     "handoff": "#e69f00",
     "computed": "#6b7280",
 }
-Scale = Callable[[float], float]
+_LEAST_LABELLED_SHARE = 0.07
+Draw = Callable[[Axes, Sequence[Run]], list[str]]  # gives the names for the legend
 
 
 def over_time(title: str, runs: Sequence[Run]) -> str:
-    requests = [request for run in runs for request in run.requests]
-    end = max(1.0, *(request.sent for request in requests))
-    step = next(s for s in _round_numbers(0, 8) if end / s <= 10)
-    x = _linear(0, end * 1.02, _LEFT, _RIGHT)
-    y, y_ticks = _logarithmic([r.ttft for r in requests if r.ttft], _BOTTOM, _TOP)
-    x_ticks = {x(tick): f"{tick:g}" for tick in range(0, int(end) + 1, int(step))}
-    caption = "seconds into the run (pale: not measured; cross: failed)"
-    parts = _axes(x_ticks, y_ticks, caption, "time to first token")
-    for run in runs:
-        colour = _colour(run.system)
-        for request in run.requests:
-            if request.error:
-                parts.append(_text(x(request.sent), _TOP + 4, "\N{MULTIPLICATION X}", fill=colour))
-            elif request.ttft:
-                parts.append(
-                    f'<circle cx="{x(request.sent):.1f}" cy="{y(request.ttft):.1f}" r="2.6" '
-                    f'fill="{colour}" opacity="{0.85 if request.measured else 0.25}"/>'
-                )
-    return _svg(f"Time to first token: {title}", [run.system for run in runs], parts)
+    return _svg(f"Time to first token: {title}", _draw_over_time, runs)
 
 
 def distribution(title: str, runs: Sequence[Run]) -> str:
-    times = {run.system: sorted(first_token_times(run.requests)) for run in runs}
-    x, x_ticks = _logarithmic([time for each in times.values() for time in each], _LEFT, _RIGHT)
-    y = _linear(0, 1, _BOTTOM, _TOP)
-    y_ticks = {y(share / 100): f"{share}%" for share in range(0, 101, 25)}
-    parts = _axes(x_ticks, y_ticks, "time to first token", "measured requests")
-    for run in runs:
-        # Failed requests stay in the total, so their system's line ends below 100%.
-        total = sum(request.measured for request in run.requests)
-        points = " ".join(
-            f"{x(time):.1f},{y((rank + rise) / total):.1f}"
-            for rank, time in enumerate(times[run.system])
-            for rise in (0, 1)
-        )
-        colour = _colour(run.system)
-        parts.append(
-            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
-        )
-    return _svg(f"Distribution: {title}", list(times), parts)
+    return _svg(f"Distribution: {title}", _draw_distribution, runs)
 
 
 def sources(title: str, runs: Sequence[Run]) -> str:
-    names = sorted({name for run in runs for name in run.sources}, key=lambda n: n == "computed")
-    parts = []
+    return _svg(f"Prompt tokens by source: {title}", _draw_sources, runs, 1.2 + 0.35 * len(runs))
+
+
+def _draw_over_time(axes: Axes, runs: Sequence[Run]) -> list[str]:
+    for run in runs:
+        colour = _colour(run.system)
+        answered = [request for request in run.requests if request.ttft and not request.error]
+        for measured, alpha in ((False, 0.25), (True, 0.85)):
+            sent = [request.sent for request in answered if request.measured == measured]
+            times = [request.ttft or 0 for request in answered if request.measured == measured]
+            axes.plot(sent, times, "o", color=colour, alpha=alpha, markersize=3.5, mew=0)
+        failed = [request.sent for request in run.requests if request.error]
+        along_the_top = axes.get_xaxis_transform()
+        axes.plot(failed, [0.98] * len(failed), "x", color=colour, transform=along_the_top)
+    axes.set_xlabel("seconds into the run (pale: not measured; cross: failed)")
+    axes.set_xlim(0, 1.02 * max(1, *(request.sent for run in runs for request in run.requests)))
+    times = [r.ttft for run in runs for r in run.requests if r.ttft and not r.error]
+    _time_axis(axes, "y", times)
+    return [run.system for run in runs]
+
+
+def _draw_distribution(axes: Axes, runs: Sequence[Run]) -> list[str]:
+    for run in runs:
+        times = sorted(first_token_times(run.requests))
+        # Failed requests stay in the total, so their system's line ends below 100%.
+        total = sum(request.measured for request in run.requests)
+        if times:
+            shares = [rank / total for rank in range(len(times) + 1)]
+            axes.step([times[0], *times], shares, where="post", color=_colour(run.system))
+    axes.set(ylabel="measured requests", ylim=(0, 1.02))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _time_axis(axes, "x", [t for run in runs for t in first_token_times(run.requests) if t])
+    return [run.system for run in runs]
+
+
+def _draw_sources(axes: Axes, runs: Sequence[Run]) -> list[str]:
+    names = sorted({name for run in runs for name in run.sources})
+    names.sort(key=lambda name: name == "computed")
     for row, run in enumerate(runs):
-        left, top = float(_LEFT), _TOP + 32 * row
-        parts.append(_text(_LEFT - 8, top + 16, run.system, "end"))
+        left, total = 0.0, sum(run.sources.values()) or 1
         for name in names:
-            share = run.sources.get(name, 0) / (sum(run.sources.values()) or 1)
-            width = share * (_RIGHT - _LEFT)
-            parts.append(_box(left, top, width, 24, _colour(name)))
-            if width > 44:
-                parts.append(_text(left + width / 2, top + 16, f"{share:.1%}", fill="white"))
-            left += width
-    return _svg(f"Prompt tokens by source: {title}", names, parts, _TOP + 32 * len(runs) + 8)
+            share = run.sources.get(name, 0) / total
+            bar = axes.barh(row, share, left=left, color=_colour(name))
+            if share > _LEAST_LABELLED_SHARE:
+                axes.bar_label(bar, [f"{share:.1%}"], label_type="center", color="white")
+            left += share
+    axes.set_yticks(range(len(runs)), [_printable(run.system) for run in runs])
+    axes.invert_yaxis()
+    axes.set(xlim=(0, 1), xticks=[], frame_on=False)
+    return names
 
 
-def _round_numbers(low_power: int, high_power: int) -> list[float]:
-    return [digit * 10.0**power for power in range(low_power, high_power) for digit in (1, 2, 5)]
+def _time_axis(axes: Axes, which: str, times: list[float]) -> None:
+    low, high = min(times, default=1) / 1.6, max(times, default=1) * 1.6
+    axes.set(**{f"{which}lim": (low, high)})
+    axes.set(**{f"{which}scale": "log", f"{which}label": "time to first token"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=20))
+    axis.set_major_formatter("{x:g} s")
+    axis.set_minor_formatter(NullFormatter())
+    axes.grid()
 
 
-def _linear(low: float, high: float, start: float, end: float) -> Scale:
-    return lambda value: start + (value - low) / (high - low) * (end - start)
+def _svg(title: str, draw: Draw, runs: Sequence[Run], inches_high: float = 3.9) -> str:
+    title, text = _printable(title), io.StringIO()
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+        figure = Figure(figsize=(9, inches_high), layout="constrained")
+        names = draw(figure.subplots(), runs)
+        patches: list[Artist] = [Patch(color=_colour(name)) for name in names]
+        labels = [_printable(name) for name in names]
+        figure.legend(patches, labels, loc="outside lower center", ncols=5, frameon=False)
+        figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
+        metadata = {"Title": title, "Creator": None, "Date": None, "Format": None, "Type": None}
+        figure.savefig(text, format="svg", metadata=metadata)
+    svg = text.getvalue()
+    return svg[svg.index("<svg") :]  # what comes before cannot stand in HTML
 
 
-def _logarithmic(times: list[float], start: float, end: float) -> tuple[Scale, dict[float, str]]:
-    marks = _round_numbers(-6, 7)
-    low = max((mark for mark in marks if mark < min(times, default=1)), default=marks[0])
-    high = min(mark for mark in marks if mark > max(times, default=1))
-    position = _linear(math.log(low), math.log(high), start, end)
-    ticks = {position(math.log(mark)): f"{mark:g} s" for mark in marks if low <= mark <= high}
-    return lambda time: position(math.log(max(time, low))), ticks
-
-
-def _axes(xs: dict[float, str], ys: dict[float, str], x_name: str, y_name: str) -> list[str]:
-    parts = [_text((_LEFT + _RIGHT) / 2, _BOTTOM + 40, x_name)]
-    parts.append(f'<g transform="rotate(-90)">{_text(-(_TOP + _BOTTOM) / 2, 56, y_name)}</g>')
-    for x, label in xs.items():
-        parts += [_box(x, _TOP, 1, _BOTTOM - _TOP, "#e5e7eb"), _text(x, _BOTTOM + 18, label)]
-    for y, label in ys.items():
-        parts += [_box(_LEFT, y, _RIGHT - _LEFT, 1, "#e5e7eb")]
-        parts += [_text(_LEFT - 8, y + 4, label, "end")]
-    return parts
-
-
-def _svg(title: str, legend: list[str], parts: list[str], height: int = _BOTTOM + 52) -> str:
-    head = [_box(0, 0, _WIDTH, height, "white")]
-    head.append(f'<g font-size="15" font-weight="bold">{_text(12, 22, title, "start")}</g>')
-    left = _LEFT
-    for name in legend:
-        head += [_box(left, 38, 11, 11, _colour(name)), _text(left + 16, 48, name, "start")]
-        left += 36 + 7 * len(name)
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" role="img" '
-        f'font-family="sans-serif" font-size="12"><title>{escape(title)}</title>'
-        f"{''.join(head + parts)}</svg>"
-    )
+def _printable(text: str) -> str:
+    """XML cannot hold control characters."""
+    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def _colour(name: str) -> str:
     return _COLOURS.get(name, "#7c3aed")
-
-
-def _box(x: float, y: float, width: float, height: float, fill: str) -> str:
-    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height}" fill="{fill}"/>'
-
-
-def _text(x: float, y: float, text: str, anchor: str = "middle", fill: str = "#1f2937") -> str:
-    place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
-    return f'<text {place} fill="{fill}">{escape(text)}</text>'

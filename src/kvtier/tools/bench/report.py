@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
+from importlib.util import find_spec
 from pathlib import Path
 
-from kvtier.tools.bench import charts, gain
+from kvtier.tools.bench import gain
 from kvtier.tools.bench.results import Results, Run, conclusions
 
 _STYLE = """
@@ -15,12 +16,17 @@ table { border-collapse: collapse; margin: 1em 0; font-size: 14px; }
 th, td { padding: .25em .7em; border-bottom: 1px solid #e5e7eb; text-align: left; }
 pre { background: #fef2f2; padding: .7em; white-space: pre-wrap; overflow-wrap: anywhere; }
 .note { color: #6b7280; margin: .3em 0; white-space: pre-wrap; overflow-wrap: anywhere; }
-svg { margin-top: 1em; }
+svg { margin-top: 1em; max-width: 100%; height: auto; }
 """
 _PACED = (
     "<p>Paced: real vLLM moved real KV bytes, but a timer stood in for the model's arithmetic. "
     "These are not GPU results.</p>"
 )
+NO_CHARTS = "Charts need the extra kvtier[plot]: pip install matplotlib"
+
+
+def can_plot() -> bool:
+    return find_spec("matplotlib") is not None
 
 
 def summary(results: Results) -> list[str]:
@@ -29,22 +35,18 @@ def summary(results: Results) -> list[str]:
     return gain.sentences(results) if own_engine else conclusions(results)
 
 
-def write(results: Results, folder: Path) -> None:
+def write(results: Results, folder: Path, with_charts: bool = True) -> None:
     title = escape(f"kvtier bench {results.title}")
     parts = [f"<h1>{title}</h1>", _PACED * results.paced]
     parts += [f"<p>{escape(line)}.</p>" for line in summary(results)]
     parts += [f'<p class="note">{escape(note)}</p>' for note in results.notes]
     parts += [f"<pre>{escape(error)}</pre>" for error in results.errors]
+    if not can_plot():
+        parts.append(f'<p class="note">{escape(NO_CHARTS)}</p>')
     for case, runs in results.cases().items():
         parts += [f"<h2>{escape(case)}</h2>", _figures(runs), *_failures(runs)]
-        label = case + " (paced engine)" * results.paced
-        if asked := [run for run in runs if run.requests]:
-            plot = charts.over_time(label, asked)
-            name = re.sub(r"[^a-z0-9]+", "-", case.lower())
-            (folder / f"ttft-{name}.svg").write_text(plot, encoding="utf-8")
-            parts += [plot, charts.distribution(label, asked)]
-        if counted := [run for run in runs if run.sources]:
-            parts.append(charts.sources(label, counted))
+        if with_charts and can_plot():
+            parts += _charts(case, runs, results.paced, folder)
     parts += ["<h2>Settings</h2>", _table(("setting", "value"), results.settings.items())]
     about = {"started": results.started} | results.machine | results.versions
     parts += ["<h2>Machine and versions</h2>", _table(("name", "value"), about.items())]
@@ -53,6 +55,24 @@ def write(results: Results, folder: Path) -> None:
         f"<style>{_STYLE}</style><body>{''.join(parts)}</body></html>",
         encoding="utf-8",
     )
+
+
+def _charts(case: str, runs: Sequence[Run], paced: bool, folder: Path) -> list[str]:
+    asked = [run for run in runs if run.requests]
+    counted = [run for run in runs if run.sources]
+    if not asked and not counted:
+        return []
+    from kvtier.tools.bench import charts
+
+    label = f"{case} (paced engine)" if paced else case
+    plots = []
+    if asked:
+        plots += [charts.over_time(label, asked), charts.distribution(label, asked)]
+        name = re.sub(r"[^a-z0-9]+", "-", case.lower())
+        (folder / f"ttft-{name}.svg").write_text(plots[0], encoding="utf-8")
+    if counted:
+        plots.append(charts.sources(label, counted))
+    return plots
 
 
 def _figures(runs: Sequence[Run]) -> str:

@@ -84,7 +84,7 @@ class Session:
                 self.results.notes.append("The run was interrupted: these are the results so far")
             with self._exit:
                 if self.results.runs:
-                    self._save()  # a signal may have cut the last one short
+                    self._save(with_charts=True)  # they are slow to draw, so only now
             with suppress(OSError):  # after SIGHUP there may be no terminal to write to
                 self._status.stop()
                 if self.results.runs:
@@ -267,10 +267,12 @@ class Session:
         notes = [note.partition("\n")[0] for note in self.results.notes]
         self.say("\n".join(["", self.results.title, *report.summary(self.results), *notes]))
         self.say(f"Results are in {self.output}: open report.html")
+        if not report.can_plot():
+            self.say(report.NO_CHARTS)
 
-    def _save(self) -> None:
+    def _save(self, with_charts: bool = False) -> None:
         save(self.results, self.output)
-        report.write(self.results, self.output)
+        report.write(self.results, self.output, with_charts)
 
 
 def finish(
