@@ -184,6 +184,7 @@ def test_s3_takes_its_keys_from_the_shared_file_and_its_endpoint_from_a_variable
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_PROFILE", "p")
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", store.endpoint)
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", store.endpoint)  # should the file be overlooked

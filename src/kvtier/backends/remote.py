@@ -7,10 +7,12 @@ from kvtier.backends.base import RemoteBackend
 from kvtier.errors import UserError
 from kvtier.settings import suggest
 
+_PACKAGES = {"s3": "obstore botocore", "valkey": "valkey"}
+
 
 def open_remote(url: str, ttl: float, timeout: float) -> RemoteBackend:
     """Does not connect, so a remote that is down at start is only an outage."""
-    extra, client = ("s3", "obstore") if url.lower().startswith("s3:") else ("valkey", "valkey")
+    extra = "s3" if url.lower().startswith("s3:") else "valkey"
     try:
         if extra == "s3":
             from kvtier.backends.s3 import S3
@@ -22,7 +24,7 @@ def open_remote(url: str, ttl: float, timeout: float) -> RemoteBackend:
     except ModuleNotFoundError:
         raise UserError(
             f"This remote needs the extra kvtier[{extra}]. Run `pip install '.[{extra}]'` in "
-            f"kvtier's source folder, or `pip install {client}`."
+            f"kvtier's source folder, or `pip install {_PACKAGES[extra]}`."
         ) from None
 
 

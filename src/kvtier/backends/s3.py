@@ -1,6 +1,5 @@
 """An S3 bucket as the remote tier."""
 
-import configparser
 import ctypes
 import os
 import re
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from obstore.store import S3Store
 
+from kvtier.backends.aws_keys import ProfileKeys
 from kvtier.backends.base import RemoteBackend
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
 from kvtier.backends.remote import url_options
@@ -25,11 +25,7 @@ from kvtier.protocol.keys import KEY_BYTES
 from kvtier.settings import without_credentials
 
 _OPTIONS = ("endpoint", "region")
-_CREDENTIALS = {
-    "access_key_id": "AWS_ACCESS_KEY_ID",
-    "secret_access_key": "AWS_SECRET_ACCESS_KEY",
-    "session_token": "AWS_SESSION_TOKEN",
-}
+_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _FOLDER = f"kvtier-v{FORMAT}"
 _OURS = re.compile(rf"{_FOLDER}/[0-9a-f]{{{2 * KEY_BYTES}}}")
 _PARALLEL_REQUESTS = 64
@@ -45,9 +41,10 @@ class S3(RemoteBackend):
             raise UserError(
                 "Give S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, not the URL"
             )
-        config |= (credentials := _credentials())
         self.name = without_credentials(url)
-        self.secrets = tuple(credentials.values())
+        self._profile = _profile_keys()
+        if self._profile is not None:
+            config["credential_provider"] = self._profile
         variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
         if endpoint := config.get("endpoint") or next(filter(None, map(os.getenv, variables)), ""):
             if not endpoint.startswith(("http://", "https://")):
@@ -71,6 +68,13 @@ class S3(RemoteBackend):
         self._search_seconds = probe_seconds(timeout) / 2
         self._lookups = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kvtier-s3-head")
         self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
+
+    def describe(self, error: Exception) -> str:
+        if self._profile is None:
+            self.secrets = tuple(os.getenv(variable, "") for variable in _KEY_VARIABLES)
+        else:
+            self.secrets = self._profile.secrets
+        return super().describe(error)
 
     def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
         """S3 has no batch lookup. One wave of requests settles a cold prompt.
@@ -152,16 +156,9 @@ def _keep_freed_buffers() -> None:
         mallopt(_M_TRIM_THRESHOLD, 16 * _STREAM_BYTES)
 
 
-def _credentials() -> dict[str, str]:
-    """Keys from the environment, else the shared file. Without any, the client asks for a role."""
-    found = {name: os.getenv(variable, "") for name, variable in _CREDENTIALS.items()}
-    if not found["access_key_id"]:
-        file = configparser.ConfigParser(interpolation=None)
-        path = os.path.expanduser(os.getenv("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"))
-        try:
-            file.read(path)
-        except (configparser.Error, UnicodeError):
-            raise UserError(f"Cannot parse {path!r}: mend it, or set AWS_ACCESS_KEY_ID") from None
-        profile = os.getenv("AWS_PROFILE", "default")
-        found = {name: file.get(profile, f"aws_{name}", fallback="") for name in _CREDENTIALS}
-    return {name: value for name, value in found.items() if value}
+def _profile_keys() -> ProfileKeys | None:
+    """None leaves it to obstore, which takes the variables' keys, or else asks for a role."""
+    if os.getenv("AWS_ACCESS_KEY_ID"):
+        return None
+    keys = ProfileKeys()
+    return keys if keys.exist() else None
