@@ -11,8 +11,8 @@ from rich.console import Console
 
 from kvtier.errors import UserError
 from kvtier.tools.bench.client import Client
-from kvtier.tools.bench.processes import CacheServer, Engine, together
 from kvtier.tools.bench.systems import STALL, KVTier, Plain
+from kvtier.tools.harness.processes import CacheServer, Engine, together
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 console = Console(markup=False, highlight=False, soft_wrap=True)

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 from kvtier.cli.bench import app
 from kvtier.errors import UserError
 from kvtier.tools.bench import systems
-from kvtier.tools.bench.processes import wait_until
 from kvtier.tools.bench.results import load
+from kvtier.tools.harness.processes import wait_until
 from tests.support.serving import SMOLLM
 
 SMALL = "--ram 20MB --disk-size 50MB"

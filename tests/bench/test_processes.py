@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from kvtier.errors import UserError
-from kvtier.tools.bench.processes import (
+from kvtier.tools.harness.processes import (
     CacheServer,
     Metrics,
     Process,

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from kvtier.tools.bench.processes import free_port
+from kvtier.tools.harness.processes import free_port
 from tests.support.servers import kvtier
 
 SERVE = "serve --socket s --http-port 0 --ram 8MiB"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.tools.bench.processes import CacheServer
+from kvtier.tools.harness.processes import CacheServer
 
 # Several engines share few cores here, so their threads must not spin while they wait.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from kvtier.tools.bench.processes import (
+from kvtier.tools.bench.systems import nixl
+from kvtier.tools.harness.processes import (
     CacheServer,
     Engine,
     Router,
@@ -12,7 +13,6 @@ from kvtier.tools.bench.processes import (
     together,
     wait_until,
 )
-from kvtier.tools.bench.systems import nixl
 from tests.support.serving import TINY_FLAGS, ask, prompt, recomputed, settle, sources, tiny_model
 
 pytestmark = pytest.mark.fault(15)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kvtier.tools.bench.processes import CacheServer, Engine, wait_until
+from kvtier.tools.harness.processes import CacheServer, Engine, wait_until
 from tests.support.serving import TINY_FLAGS, ask, check_restores, prompt, settle, tiny_model
 
 TOKENS = prompt()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from kvtier.tools.bench.processes import Engine
+from kvtier.tools.harness.processes import Engine
 from tests.support.serving import (
     PREFILL,
     TINY_FLAGS,

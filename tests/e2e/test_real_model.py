@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from kvtier.tools.bench.processes import CacheServer, Engine, Router, together, wait_until
+from kvtier.tools.harness.processes import CacheServer, Engine, Router, together, wait_until
 from tests.support.serving import (
     FLAGS,
     SMOLLM,

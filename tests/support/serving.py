@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from kvtier.tools.bench.processes import wait_until
+from kvtier.tools.harness.processes import wait_until
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Steps end where chunks do, so a recompute adds up its numbers in the same order as a hit.

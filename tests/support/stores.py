@@ -23,7 +23,7 @@ import valkey
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from kvtier.tools.bench.processes import HOST, Process, free_port, wait_until
+from kvtier.tools.harness.processes import HOST, Process, free_port, wait_until
 
 _INSTALLED = (Path(sys.prefix, "servers/bin"), Path(__file__).parents[2] / ".venv/servers/bin")
 

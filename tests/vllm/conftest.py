@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.tools.bench.processes import CacheServer, wait_until
+from kvtier.tools.harness.processes import CacheServer, wait_until
 
 os.environ |= {
     "VLLM_NO_USAGE_STATS": "1",

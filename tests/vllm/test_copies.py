@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.tools.bench.processes import wait_until
+from kvtier.tools.harness.processes import wait_until
 from tests.vllm.rig import Rig, prompt
 
 pytestmark = pytest.mark.fault(17)

@@ -10,7 +10,7 @@ import pytest
 
 from kvtier.engine.copiers.base import NO_FENCE
 from kvtier.engine.copiers.gpu import Gpu
-from kvtier.tools.bench.processes import wait_until
+from kvtier.tools.harness.processes import wait_until
 from tests.vllm.rig import prompt
 
 KINDS = ["full", "hybrid"]

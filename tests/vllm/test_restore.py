@@ -3,7 +3,7 @@
 import pytest
 
 from kvtier.errors import UserError
-from kvtier.tools.bench.processes import wait_until
+from kvtier.tools.harness.processes import wait_until
 from tests.vllm.fake_model import WINDOW
 from tests.vllm.rig import prompt
 

@@ -11,7 +11,7 @@ from kvtier.cli.flags import with_settings
 from kvtier.engine.autostart import ensure_server, with_socket
 from kvtier.errors import UserError
 from kvtier.settings import Settings, load_settings, to_environment
-from kvtier.tools.bench.vllm_flags import CONNECTOR_FLAG, config_file_with, locate
+from kvtier.tools.vllm_flags import CONNECTOR_FLAG, config_file_with, locate
 
 _OURS = {"kv_connector": "KVTierConnector", "kv_connector_module_path": "kvtier.vllm"}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.options import Setup
-from kvtier.tools.bench.processes import HOST, Process, free_port
+from kvtier.tools.harness.processes import HOST, Process, free_port
 
 # For each system: who copies KV, and whether prefetch starts when a request arrives.
 MODES = {

@@ -7,8 +7,8 @@ from typing import Any
 
 from kvtier.errors import UserError
 from kvtier.settings.sizes import format_size
-from kvtier.tools.bench.processes import Engine
 from kvtier.tools.bench.text import WORDS
+from kvtier.tools.harness.processes import Engine
 
 BLOCK_TOKENS = 128
 LAYER_BYTES = 512  # a token's K and V for one head of 128 in bfloat16

@@ -23,14 +23,15 @@ from rich.text import Text
 from kvtier import __version__
 from kvtier.errors import UserError
 from kvtier.settings.sizes import format_size
-from kvtier.tools.bench import interrupts, lmcache, offloading, report, systems
+from kvtier.tools.bench import lmcache, offloading, report, systems
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.options import PacedSetup, Setup, Target
-from kvtier.tools.bench.processes import together
 from kvtier.tools.bench.results import FAILED, Figure, Results, Run, save
 from kvtier.tools.bench.systems import STALL, EngineFactory, System
 from kvtier.tools.bench.text import fresh_text
+from kvtier.tools.harness import interrupts
+from kvtier.tools.harness.processes import together
 
 Measure = Callable[[System, Client], AsyncIterator[Run]]
 ALL_SYSTEMS = ("floor", "no-cache", "kvtier", *lmcache.MODES)

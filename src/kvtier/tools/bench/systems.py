@@ -15,7 +15,7 @@ from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.lmcache import LMCacheServer
 from kvtier.tools.bench.options import PacedSetup, Setup
 from kvtier.tools.bench.paced import BLOCK_TOKENS, LAYER_BYTES, PacedEngine
-from kvtier.tools.bench.processes import (
+from kvtier.tools.harness.processes import (
     HOST,
     BaseEngine,
     CacheServer,

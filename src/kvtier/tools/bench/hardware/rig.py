@@ -9,9 +9,9 @@ import numpy as np
 from kvtier.errors import UserError
 from kvtier.protocol import SKIP
 from kvtier.tools.bench.hardware.limits import Sample
-from kvtier.tools.bench.processes import CacheServer, wait_until
 from kvtier.tools.bench.results import Figure
 from kvtier.tools.bench.stand_in import StandIn
+from kvtier.tools.harness.processes import CacheServer, wait_until
 
 LAYERS = 36
 TOKEN_BYTES = 512  # in each layer

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from kvtier.errors import UserError
-from kvtier.tools.bench.vllm_flags import CONNECTOR_FLAG, config_file_with, flag_of, locate, values
+from kvtier.tools.vllm_flags import CONNECTOR_FLAG, config_file_with, flag_of, locate, values
 
 DEVICE_FLAG = "--kv-cache-memory-bytes"
 _HIDDEN = "(set)"

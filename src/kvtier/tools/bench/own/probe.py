@@ -9,9 +9,9 @@ from kvtier.errors import UserError
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Pace, Shape
 from kvtier.tools.bench.own import sizing
-from kvtier.tools.bench.processes import BaseEngine
 from kvtier.tools.bench.results import Request
 from kvtier.tools.bench.text import fresh_text
+from kvtier.tools.harness.processes import BaseEngine
 
 _WARM_UP_WORDS = 512
 _ANSWER_LEN = 9

@@ -22,10 +22,10 @@ from kvtier.tools.bench.own import probe
 from kvtier.tools.bench.own.command import Command
 from kvtier.tools.bench.own.engine import own_engines
 from kvtier.tools.bench.own.sizing import Sized, W, flag_name
-from kvtier.tools.bench.processes import together
 from kvtier.tools.bench.results import Run
 from kvtier.tools.bench.session import Session
 from kvtier.tools.bench.systems import System
+from kvtier.tools.harness.processes import together
 
 Size = Callable[[W, Set[str], Shape, Pace], Sized[W]]
 Measure = Callable[[W, System, Client], AsyncIterator[Run]]

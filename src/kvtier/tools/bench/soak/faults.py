@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from kvtier.tools.bench.processes import CacheServer, Engine
+from kvtier.tools.harness.processes import CacheServer, Engine
 
 
 class Faults:

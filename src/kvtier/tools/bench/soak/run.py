@@ -12,11 +12,11 @@ from kvtier.errors import UserError
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.options import Soak, SoakSetup
 from kvtier.tools.bench.paced import PacedEngine
-from kvtier.tools.bench.processes import CacheServer, Process, together
 from kvtier.tools.bench.results import FAILED, Figure, Run
 from kvtier.tools.bench.session import Session
 from kvtier.tools.bench.soak.faults import Faults
 from kvtier.tools.bench.text import fresh_text
+from kvtier.tools.harness.processes import CacheServer, Process, together
 
 VERDICTS = "verdicts"  # in the model's folder: tokens checked and words wrong, for each hit
 _WORKER = "kvtier.tools.bench.soak.worker.VerifyingWorker"

@@ -16,11 +16,11 @@ from kvtier.tools.bench.options import Tiers, TiersSetup
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
 from kvtier.tools.bench.own.session import OwnSession
-from kvtier.tools.bench.processes import Engine, together
 from kvtier.tools.bench.results import Request, Run, first_token_times, summarise
 from kvtier.tools.bench.session import Session, finish
 from kvtier.tools.bench.systems import System
 from kvtier.tools.bench.text import fresh_text
+from kvtier.tools.harness.processes import Engine, together
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES_PER_TOKEN = 46_080  # K and V of 3 heads of 64 in 30 layers, in float32

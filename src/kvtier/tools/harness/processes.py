@@ -25,7 +25,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.errors import UserError
 from kvtier.settings import ENV_PREFIX
-from kvtier.tools.bench import interrupts
+from kvtier.tools.harness import interrupts
 
 HOST = "127.0.0.1"
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from kvtier.tools.bench.processes import CacheServer
+from kvtier.tools.harness.processes import CacheServer
 
 
 @contextmanager
