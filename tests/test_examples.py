@@ -13,8 +13,8 @@ from kvtier.cli import app
 from kvtier.server.metrics import METRICS
 from kvtier.settings import load_settings
 from kvtier.settings.sizes import parse_size
-from kvtier.tools.bench.stand_in import StandIn, hashes_of
 from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 ROOT = Path(__file__).parents[1]
 PROMETHEUS_LABELS = {"instance", "job"}

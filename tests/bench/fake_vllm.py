@@ -103,7 +103,7 @@ def main():
     if SETTINGS.get("never_ready") == CONNECTOR:
         time.sleep(600)
     if CONNECTOR == "KVTierConnector":
-        from kvtier.tools.bench.stand_in import StandIn
+        from kvtier.tools.harness.stand_in import StandIn
 
         Handler.ranks = [StandIn(EXTRA["socket"]) for _ in range(RANKS)]
     ThreadingHTTPServer((FLAGS.host, FLAGS.port), Handler).serve_forever()

@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 from kvtier import protocol
-from kvtier.tools.bench.stand_in import hashes_of
+from kvtier.tools.harness.stand_in import hashes_of
 from tests.support.servers import command, files, kvtier, load, store, until
 
 NAME = "[/red]\x1b[2J"  # neither markup nor a terminal control may get through

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kvtier.engine.layout import Layout, Pages
-from kvtier.tools.bench.stand_in import aligned_bytes
+from kvtier.tools.harness.stand_in import aligned_bytes
 from tests.support.late_gpu import LateGpu
 
 

@@ -14,7 +14,7 @@ from kvtier.engine.copiers import gpu
 from kvtier.engine.copiers.base import MAX_BATCH_PAGES, NO_FENCE, CopyError
 from kvtier.engine.transfer import Load, Store
 from kvtier.protocol import Welcome
-from kvtier.tools.bench.stand_in import hashes_of
+from kvtier.tools.harness.stand_in import hashes_of
 from tests.support import late_gpu
 from tests.support.servers import kvtier, until
 

@@ -12,7 +12,7 @@ from kvtier.engine.copiers.base import CopyError
 from kvtier.engine.layout import Layout, Pages
 from kvtier.engine.transfer import ChunkCopy
 from kvtier.protocol import SKIP
-from kvtier.tools.bench.stand_in import aligned_bytes
+from kvtier.tools.harness.stand_in import aligned_bytes
 
 BLOCKS = 12
 

@@ -11,7 +11,7 @@ from kvtier.engine.copiers.cpu import Cpu
 from kvtier.engine.copiers.selftest import self_test
 from kvtier.engine.copiers.trials import Speeds, Trials
 from kvtier.engine.layout import Layout, Pages
-from kvtier.tools.bench.stand_in import aligned_bytes, hashes_of
+from kvtier.tools.harness.stand_in import aligned_bytes, hashes_of
 from tests.support.servers import until
 
 PATHS = ("batch", "kernel", "plain")

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvtier.tools.bench.stand_in import aligned_bytes
+from kvtier.tools.harness.stand_in import aligned_bytes
 
 streaming = pytest.importorskip("kvtier.engine.copiers.streaming")
 

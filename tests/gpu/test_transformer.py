@@ -4,7 +4,7 @@ import torch
 from kvtier import protocol
 from kvtier.tools.bench.gpu.model import VOCABULARY, Transformer
 from kvtier.tools.bench.gpu.rig import engine_for
-from kvtier.tools.bench.stand_in import hashes_of
+from kvtier.tools.harness.stand_in import hashes_of
 from tests.support.servers import flush
 
 pytestmark = pytest.mark.gpu

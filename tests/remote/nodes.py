@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kvtier.tools.bench.stand_in import StandIn
 from kvtier.tools.harness.processes import CacheServer, wait_until
+from kvtier.tools.harness.stand_in import StandIn
 
 PASSWORD = "s3cr3t/p@ss word"
 

@@ -4,8 +4,8 @@ import urllib.error
 
 import pytest
 
-from kvtier.tools.bench.stand_in import hashes_of
 from kvtier.tools.harness.processes import wait_until
+from kvtier.tools.harness.stand_in import hashes_of
 from tests.remote.nodes import name_of, on
 
 HASHES = hashes_of("shared", 40)

@@ -5,8 +5,8 @@ import sys
 from urllib.parse import quote
 
 from kvtier import protocol
-from kvtier.tools.bench.stand_in import hashes_of
 from kvtier.tools.harness.processes import wait_until
+from kvtier.tools.harness.stand_in import hashes_of
 from tests.remote.nodes import PASSWORD, on
 
 HASHES = hashes_of("shared", 40)

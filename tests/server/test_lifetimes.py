@@ -14,12 +14,12 @@ from kvtier.errors import UserError
 from kvtier.protocol import Command
 from kvtier.protocol.client import ask
 from kvtier.settings import Settings
-from kvtier.tools.bench.stand_in import hashes_of
+from kvtier.tools.harness.stand_in import hashes_of
 from tests.support.servers import flush, kvtier, load, store, until
 
 STOPS_IN_A_STORE = """
 import os, signal, sys, time
-from kvtier.tools.bench.stand_in import StandIn, hashes_of
+from kvtier.tools.harness.stand_in import StandIn, hashes_of
 from kvtier.engine.layout import Layout
 engine = StandIn(sys.argv[1])
 Layout.plan = lambda *_: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(60))

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvtier.tools.bench.stand_in import StandIn, hashes_of
 from kvtier.tools.harness.processes import CacheServer, wait_until
+from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 FILE_BYTES = 20480  # a stand-in's chunk with its header
 

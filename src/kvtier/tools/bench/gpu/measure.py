@@ -21,8 +21,8 @@ from kvtier.tools.bench.gpu.model import VOCABULARY, Transformer
 from kvtier.tools.bench.gpu.rig import BLOCK_TOKENS, engine_for, finish_work, random_kv
 from kvtier.tools.bench.hardware.rig import CHUNK_TOKENS, in_turns, timed
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.bench.stand_in import StandIn, hashes_of
 from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 _LAYERS = 32
 _CHUNK_BLOCKS = CHUNK_TOKENS // BLOCK_TOKENS

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kvtier.protocol.mapping import create_memfd, map_pool, populate
-from kvtier.tools.bench.stand_in import aligned_bytes
+from kvtier.tools.harness.stand_in import aligned_bytes
 
 Sample = Callable[[], float]
 

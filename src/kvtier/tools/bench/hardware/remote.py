@@ -20,9 +20,9 @@ from kvtier.tools.bench.hardware import rig
 from kvtier.tools.bench.hardware.limits import Sample
 from kvtier.tools.bench.hardware.rig import CHUNK_BYTES
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.bench.stand_in import StandIn, hashes_of
 from kvtier.tools.harness.processes import HOST, CacheServer, wait_until
 from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 _LOOKUP_CHUNKS = 80
 

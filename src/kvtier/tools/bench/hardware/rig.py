@@ -10,8 +10,8 @@ from kvtier.errors import UserError
 from kvtier.protocol import SKIP
 from kvtier.tools.bench.hardware.limits import Sample
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.bench.stand_in import StandIn
 from kvtier.tools.harness.processes import CacheServer, wait_until
+from kvtier.tools.harness.stand_in import StandIn
 
 LAYERS = 36
 TOKEN_BYTES = 512  # in each layer

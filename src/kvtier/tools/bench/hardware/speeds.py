@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 from kvtier.tools.bench.hardware import limits, rig
 from kvtier.tools.bench.hardware.rig import CHUNK_BYTES
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.bench.stand_in import hashes_of
 from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.stand_in import hashes_of
 
 _MEMORY_TARGET = 100e6
 
