@@ -10,7 +10,7 @@ from kvtier.tools.bench.node import phases
 from kvtier.tools.bench.node.engine import Engine, prompt_of
 from kvtier.tools.bench.node.watch import longest_step, slow_share
 from kvtier.tools.bench.results import load
-from kvtier.tools.bench.scratch import scratch_server
+from kvtier.tools.harness.scratch import scratch_server
 
 
 def bench_node(flags, folder):

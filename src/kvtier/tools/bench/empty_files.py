@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvtier.errors import UserError
 from kvtier.protocol.keys import HASH_BYTES
-from kvtier.tools.bench.processes import CacheServer
+from kvtier.tools.harness.processes import CacheServer
 
 CHUNK_BYTES = 4096
 PREFIX_POSITIONS = 20_000 // 256

@@ -7,8 +7,8 @@ from kvtier.errors import UserError
 from kvtier.tools.bench.node.engine import Engine, Prompt
 from kvtier.tools.bench.node.rig import Rig
 from kvtier.tools.bench.node.watch import cpu_seconds
-from kvtier.tools.bench.processes import CacheServer
 from kvtier.tools.bench.results import Figure
+from kvtier.tools.harness.processes import CacheServer
 
 _ROUNDS = 5
 _TP_RATIO = 1.5

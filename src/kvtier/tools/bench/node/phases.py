@@ -11,7 +11,7 @@ from kvtier.tools.bench.empty_files import PREFIX_POSITIONS
 from kvtier.tools.bench.node.engine import Engine, Prompt, Request, prompt_of
 from kvtier.tools.bench.node.rig import Rig
 from kvtier.tools.bench.node.watch import Watch
-from kvtier.tools.bench.processes import CacheServer
+from kvtier.tools.harness.processes import CacheServer
 
 _NEW_POSITIONS = 8
 _PAUSE_SECONDS = 0.05  # between the requests that go on beside a recovery or a clear

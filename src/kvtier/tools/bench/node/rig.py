@@ -10,7 +10,7 @@ from kvtier.tools.bench import empty_files
 from kvtier.tools.bench.empty_files import CHUNK_BYTES, PREFIX_POSITIONS
 from kvtier.tools.bench.node.engine import Engine, Prompt, prompt_of, shard_ids
 from kvtier.tools.bench.options import Node
-from kvtier.tools.bench.processes import CacheServer, wait_until
+from kvtier.tools.harness.processes import CacheServer, wait_until
 
 DISKS = 4
 _WAITERS_PER_DOCUMENT = 10

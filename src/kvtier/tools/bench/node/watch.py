@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from kvtier import protocol
 from kvtier.protocol.client import SILENCE_SECONDS, dial, wait_for
-from kvtier.tools.bench.processes import CacheServer
 from kvtier.tools.bench.results import Figure
+from kvtier.tools.harness.processes import CacheServer
 
 _LONGEST_STEP_MILLISECONDS = 50
 _SLOW_BUCKET = "0.005"
