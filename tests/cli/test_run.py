@@ -29,6 +29,15 @@ print(json.dumps([sys.argv[1:], status["tiers"]["ram"]["capacity_bytes"]]), flus
 while not select.select([sys.stdin], [], [], 0.05)[0]:
     pass
 """
+LOADS_ITS_MODEL = """
+import sys
+from kvtier.engine.embedded import EmbeddedServer
+from kvtier.settings import load_settings
+print("autostart:", load_settings({}).autostart, flush=True)
+sys.stdin.readline()
+print(EmbeddedServer(load_settings({"autostart": True})).kind.name, flush=True)
+sys.stdin.read()
+"""
 
 
 def multi(*connectors):
@@ -89,3 +98,16 @@ def test_run_starts_the_server_that_the_connectors_keys_describe(lab):
     output = subprocess.run(run, input=b"", capture_output=True, check=True).stdout
     assert json.loads(output)[1] == 4 << 20
     until(lambda: not lab.socket.exists())
+
+
+@pytest.mark.fault(5)
+def test_a_launch_that_joined_a_standalone_server_waits_for_it_to_restart(lab):
+    server = lab.server("--disk", lab.disk)
+    vllm = [sys.executable, "-c", LOADS_ITS_MODEL]
+    run = command("run", "--ram", "4MiB", "--socket", lab.socket, "--http-port", 0, "--", *vllm)
+    with subprocess.Popen(run, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "autostart: False\n"
+        server.kill()
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "STANDALONE\n"
+        assert "disk" in server.start().wait().status()["tiers"]

@@ -157,6 +157,19 @@ def test_an_engine_may_start_before_its_server_and_outlive_it(engine, server):
 
 
 @pytest.mark.fault(5)
+def test_autostart_leaves_a_standalone_server_its_socket(engine, server, monkeypatch):
+    monkeypatch.setattr("kvtier.engine.embedded._PAUSE_SECONDS", (0,))
+    connector = server.connector(autostart=True, ram="4MB", http_port=0)
+    rig, tokens = engine(connector=connector), prompt(600)
+    rig.ask(tokens)
+    server.wait_until_idle()
+    server.kill()
+    assert engine(connector=connector).ask(tokens).cached == 0
+    server.start().wait().wait_for_engines(2)
+    assert rig.ask(tokens).sources == {"disk": 512, "computed": 88}
+
+
+@pytest.mark.fault(5)
 def test_a_frozen_server_holds_up_one_request_and_no_later_one(engine, server):
     rig, tokens = engine(), prompt(600)
     rig.ask(tokens)

@@ -8,7 +8,8 @@ import msgspec
 import typer
 
 from kvtier.cli.flags import with_settings
-from kvtier.engine.autostart import ensure_server, with_socket
+from kvtier.engine.autostart import with_socket
+from kvtier.engine.embedded import ServerKind, attach
 from kvtier.errors import UserError
 from kvtier.settings import Settings, load_settings, to_environment
 from kvtier.tools.vllm_flags import CONNECTOR_FLAG, config_file_with, locate
@@ -21,13 +22,15 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="-- vllm serve MODEL ...")],
     settings: Settings,
 ) -> None:
-    """Run vLLM with the cache wired in. The server ends when its last engine does."""
+    """Run vLLM with the cache wired in. A server that it starts ends with its last engine."""
     program = locate(command[0])
     arguments = wired(command)
     settings = load_settings(_our_keys(json.loads(arguments[-1])), to_environment(settings))
     settings = with_socket(msgspec.structs.replace(settings, autostart=True), uuid.uuid4().hex)
-    # The connection keeps the server alive while the model loads.
-    os.set_inheritable(ensure_server(settings).detach(), True)
+    attachment = attach(settings)
+    attachment.keep_across_exec()  # the connectors attach only once the model has loaded
+    if attachment.kind is ServerKind.STANDALONE:
+        settings = msgspec.structs.replace(settings, autostart=False)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         # Becoming vLLM leaves signals and the exit code exactly as they would be without us.

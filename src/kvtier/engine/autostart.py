@@ -16,6 +16,9 @@ from kvtier.protocol.wire import READY
 from kvtier.settings import Settings
 from kvtier.settings.paths import runtime_socket
 
+PRIVATE_PREFIX = "private-"  # of the sockets that kvtier names itself
+_GREETING_SECONDS = 5.0
+
 
 def with_socket(settings: Settings, launch: str) -> Settings:
     """Name the private server. Launches with the same disk share it, as they must."""
@@ -23,7 +26,7 @@ def with_socket(settings: Settings, launch: str) -> Settings:
         return settings
     name = hashlib.sha256(os.fsencode(":".join(settings.disk) or launch)).hexdigest()[:16]
     autostart = settings.autostart is not False
-    path = runtime_socket(f"private-{name}") if autostart else runtime_socket()
+    path = runtime_socket(PRIVATE_PREFIX + name) if autostart else runtime_socket()
     return msgspec.structs.replace(settings, socket=path, autostart=autostart)
 
 
@@ -32,25 +35,25 @@ def ensure_server(settings: Settings) -> socket.socket:
     assert settings.socket is not None
     try:
         with contextlib.suppress(FileNotFoundError, ConnectionError):
-            return _connect(settings.socket)  # its folder need not be ours to write to
+            return connect(settings.socket)  # its folder need not be ours to write to
         os.makedirs(os.path.dirname(settings.socket), mode=0o755, exist_ok=True)
         with open(f"{settings.socket}.start", "a") as election:
             fcntl.flock(election, fcntl.LOCK_EX)
             try:
-                return _connect(settings.socket)
+                return connect(settings.socket)
             except (FileNotFoundError, ConnectionError):
                 _spawn(settings)
-                return _connect(settings.socket)
+                return connect(settings.socket)
     except OSError as error:
         raise UserError(
             f"Cannot start a server at {settings.socket!r}: {error.strerror}. Set another socket."
         ) from None
 
 
-def _connect(path: str) -> socket.socket:
+def connect(path: str) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX)
     try:
-        sock.settimeout(5)
+        sock.settimeout(_GREETING_SECONDS)
         sock.connect(path)
         sock.recv(64)  # the greeting: left unread, its descriptor would keep the pool alive
     except TimeoutError:

@@ -59,6 +59,7 @@ async def _serve(settings: Settings, on_ready: Callable[[], None] | None) -> Non
     node.settings = replace(
         settings,
         socket=path,
+        autostart=True if on_ready else None,  # engines restart only a server that says so
         ram=node.pool.size,
         disk_size=node.cache.config.disk_bytes or None,
         http_port=http_socket.getsockname()[1],

@@ -13,9 +13,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvtier.engine.autostart import with_socket
+from kvtier.engine.embedded import EmbeddedServer
 from kvtier.settings import describe, load_settings
 from kvtier.vllm import compat, stats, support
-from kvtier.vllm.embedded import EmbeddedServer
 from kvtier.vllm.metadata import Orders, Receipts
 from kvtier.vllm.scheduler import SchedulerSide
 from kvtier.vllm.worker import WorkerSide
