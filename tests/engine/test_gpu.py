@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import triton
 
-from kvtier.engine import pool
 from kvtier.engine.copiers import gpu
 from kvtier.engine.copiers.base import MAX_BATCH_PAGES, NO_FENCE, CopyError
 from kvtier.engine.transfer import Load, Store
+from kvtier.engine.worker import pool
 from kvtier.protocol import Welcome
 from kvtier.tools.harness.stand_in import hashes_of
 from tests.support import late_gpu

@@ -75,8 +75,8 @@ def test_blocks_arrive_whole_and_nothing_else_changes(shape, sources, targets, s
     slot = 3 * layout_of(old).block_bytes[0]
     pool = np.zeros(2 * slot + 7, np.uint8)
     for views, blocks, to_device in ((old, sources, False), (new, targets, True)):
-        pieces = [ChunkCopy(0, bytes(16), blocks[:3]), ChunkCopy(0, bytes(16), blocks[3:])]
-        copies = layout_of(views).plan(pieces, [slot + 7, 0], pool.ctypes.data)
+        chunks = [ChunkCopy(0, bytes(16), blocks[:3]), ChunkCopy(0, bytes(16), blocks[3:])]
+        copies = layout_of(views).plan(chunks, [slot + 7, 0], pool.ctypes.data)
         path = Cpu().open("batch")
         copier = Copier(Cpu(), dict.fromkeys(copies.sizes.tolist(), (path,)), to_device)
         for batch in copier.submit(copies, NO_FENCE, Mock(is_locked=lambda pool: pool > 0)):
@@ -91,7 +91,7 @@ def test_the_layers_of_a_contiguous_block_are_one_copy_and_aliases_none():
     assert copies.sizes.tolist() == [3 * 16 * 2 * 16 * 2]
 
 
-def test_a_block_in_several_pieces_is_refused():
+def test_a_block_in_several_chunks_is_refused():
     heads_first = torch.zeros(2, BLOCKS, 16, 8).transpose(0, 1)
     with pytest.raises(UserError, match="not in one piece"):
         layout_of([heads_first])

@@ -45,10 +45,10 @@ def layer_config(kind, block_tokens, dtype):
 
 def states(seed, tokens):
     """For each position, a number that depends on the seed and all tokens up to it."""
-    state, found = zlib.crc32(seed), []
+    state, numbers = zlib.crc32(seed), []
     for token in tokens:
-        found.append(state := zlib.crc32(bytes([token]), state))
-    return np.array(found, np.int64)
+        numbers.append(state := zlib.crc32(bytes([token]), state))
+    return np.array(numbers, np.int64)
 
 
 def next_token(seed, tokens):

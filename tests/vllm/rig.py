@@ -252,8 +252,9 @@ class Rig:
         self.name = config.kv_transfer_config.engine_id
         children = getattr(self.scheduler.connector, "sub_connectors", [self.scheduler.connector])
         (self.side,) = (child._scheduler for child in children if hasattr(child, "_scheduler"))
+        self.tracker = self.side.tracker
         # The fake model takes no time, so it is given a speed.
-        self.side.pace._time_to_compute = lambda tokens: tokens / self.prefill_speed
+        self.tracker.speed.seconds_for = lambda tokens: tokens / self.prefill_speed
         self.blocks = self.scheduler.kv_cache_manager.block_pool
 
     def close(self):

@@ -41,9 +41,9 @@ def begin_load(rig, tokens):
     rig.drain()
     assert rig.core.reset_prefix_cache()
     answer = rig.add(tokens, 3)
-    track = rig.side.track(rig.scheduler.requests[answer.id])
-    wait_until(lambda: rig.side.lookups.poll() or track.found, "the answer")
-    assert track.found.hit
+    ticket = rig.tracker.requests[answer.id].ticket
+    wait_until(lambda: rig.tracker.session.poll() or ticket.result, "the answer")
+    assert ticket.result.hit
     return answer
 
 
@@ -58,13 +58,13 @@ def test_a_load_that_fails_its_checksum_is_recomputed_once(engine, server, kind,
     server.clear("ram")
     for path in set(server.files()) - set(first):
         flip_a_byte(path)
-    offer = rig.side.stores.offer
+    order = rig.tracker.stores.order
 
-    def offer_after_the_reads(*arguments):  # a store skips a chunk that is being read
+    def order_after_the_reads(*arguments):  # a store skips a chunk that is being read
         server.wait_for(lambda status: not status["tiers"]["disk"]["queues"][0]["depth"])
-        offer(*arguments)
+        order(*arguments)
 
-    rig.side.stores.offer = offer_after_the_reads
+    rig.tracker.stores.order = order_after_the_reads
     answer = rig.ask(tokens)
     # A prefetch may notice before the load is admitted, and then even a hybrid keeps the start.
     assert answer.cached in (kept, 512)
@@ -80,9 +80,9 @@ def test_a_prefix_that_vanishes_after_its_lookup_is_recomputed(engine, server, k
     rig.ask(tokens)
     answer = begin_load(rig, tokens)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rig.side.lookups, "poll", lambda **_: None)  # the news comes too late
+        patch.setattr(rig.tracker.session, "poll", lambda **_: None)  # the news comes too late
         server.clear()
-        rig.run_until(lambda: rig.side.loads.under_way)
+        rig.run_until(lambda: rig.tracker.loads.under_way)
     rig.drain()
     assert (len(answer.tokens), answer.cached) == (3, 0)
 
@@ -96,8 +96,8 @@ def test_preempted_requests_resume_from_the_cache(engine, kind):
     answers = [rig.add(prompt(260), 450) for _ in range(4)]
     requests = list(rig.scheduler.requests.values())
     rig.run_until(lambda: len(rig.scheduler.running) == 4)
-    loads, order = [], rig.side.loads.order
-    rig.side.loads.order = lambda track, tables: (loads.append(track), order(track, tables))
+    loads, order = [], rig.tracker.loads.order
+    rig.tracker.loads.order = lambda state, tables: (loads.append(state), order(state, tables))
     rig.drain()
     assert any(request.num_preemptions for request in requests) and loads
     assert all(len(answer.tokens) == 450 for answer in answers)
@@ -132,8 +132,9 @@ def test_a_thousand_cancelled_requests_leave_nothing_behind(engine, server):
     server.wait_until_idle()
     assert stages == {"WAITING", "WAITING_FOR_REMOTE_KVS", "RUNNING"}
     assert server.status()["handoffs"] == 0
-    side = rig.side
-    assert not (side._tracks or side.lookups._open or side.loads.under_way or side.stores.pending)
+    tracker = rig.tracker
+    assert not (tracker.requests or tracker.session._open)
+    assert not (tracker.loads.under_way or tracker.stores.pending)
 
 
 @pytest.mark.fault(5)
@@ -146,7 +147,7 @@ def test_an_engine_may_start_before_its_server_and_outlive_it(engine, server):
     server.wait_until_idle()
     answer = begin_load(rig, tokens)
     with frozen(server):
-        rig.run_until(lambda: rig.side.loads.under_way)
+        rig.run_until(lambda: rig.tracker.loads.under_way)
         os.kill(server.pid, signal.SIGKILL)
     rig.drain()
     assert (len(answer.tokens), answer.cached) == (3, 0)
@@ -202,8 +203,8 @@ def test_a_waiting_request_is_read_while_another_uses_the_whole_budget(engine, s
     server.clear("ram")
     long = rig.add(prompt(4000))
     rig.run_until(lambda: rig.scheduler.running)
-    asked, offer = [], rig.side.offer_load
-    rig.side.offer_load = lambda *args: asked.append(args) or offer(*args)
+    asked, plan_load = [], rig.side.plan_load
+    rig.side.plan_load = lambda *args: asked.append(args) or plan_load(*args)
     waiting = rig.add(tokens)
     rig.step()
     wait_until(lambda: "read" in explained(server, waiting)["timeline"], "the prefetch")

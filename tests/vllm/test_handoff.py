@@ -35,7 +35,7 @@ def test_a_hand_off_is_never_reuse_and_the_next_turn_is(engine, server):
 def test_chunks_move_while_prefill_still_runs(engine, server):
     prefiller = engine(role="kv_producer")
     answer = prefiller.add(prompt(4000), params=PREFILL)
-    while not prefiller.side.stores.pending:
+    while not prefiller.tracker.stores.pending:
         prefiller.step()
     prefiller.step()
     prefiller.step()
@@ -69,8 +69,8 @@ def test_a_decoder_recomputes_what_a_dead_prefiller_had_not_stored(engine, serve
     prefiller.close()
     second = decoder.ask(tokens, params=first.params)
     assert second.sources == {"handoff": 512, "computed": 188}
-    (story,) = json.loads(server.call(f"/requests/{second.id}"))["engines"]
-    assert story["missed"] == {"too late": 188}
+    (trace,) = json.loads(server.call(f"/requests/{second.id}"))["engines"]
+    assert trace["missed"] == {"too late": 188}
 
 
 def test_a_hand_off_larger_than_the_pool_still_ends(engine, own_server):

@@ -49,8 +49,8 @@ def test_another_namespace_misses_and_is_named(engine, server, monkeypatch, chan
     second = engine(**change)
     answer = second.ask(tokens)
     assert answer.cached == 0
-    (story,) = json.loads(server.call(f"/requests/{answer.id}"))["engines"]
-    assert story["missed"] == {"another namespace": 600} and field in story["differing_fields"]
+    (trace,) = json.loads(server.call(f"/requests/{answer.id}"))["engines"]
+    assert trace["missed"] == {"another namespace": 600} and field in trace["differing_fields"]
     engines = {each["name"]: each for each in server.status()["engines"]}
     assert field in engines[second.name]["differs_from"][first.name]
 

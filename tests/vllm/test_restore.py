@@ -93,13 +93,13 @@ def test_a_device_hit_refills_a_cache_that_lost_it(engine, server):
     rig, tokens = engine(), prompt(1100)
     rig.ask(tokens)
     server.clear()
-    lookups, add = rig.side.lookups, rig.side.lookups.add
+    session, open_ticket = rig.tracker.session, rig.tracker.session.open_ticket
 
-    def add_and_wait(track):  # a device hit waits for no answer, and the fake model takes no time
-        add(track)
-        wait_until(lambda: lookups.poll() or track.found, "the answer")
+    def open_and_wait(state):  # a device hit waits for no answer, and the fake model takes no time
+        open_ticket(state)
+        wait_until(lambda: session.poll() or state.ticket.result, "the answer")
 
-    lookups.add = add_and_wait
+    session.open_ticket = open_and_wait
     assert rig.ask(tokens, 50, cold=False).sources == {"device": 1088, "computed": 12}
     assert rig.ask(tokens).sources == {"ram": 1024, "computed": 76}
 

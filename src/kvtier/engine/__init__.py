@@ -1,1 +1,1 @@
-"""An engine's side of the cache: moves blocks between its KV and the pool. It imports no engine."""
+"""An engine's side of the cache. It imports no engine, and `kvtier.vllm` translates for it."""

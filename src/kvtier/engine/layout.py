@@ -29,21 +29,21 @@ class Pages(NamedTuple):
         cls, address: int, shape: Sequence[int], strides: Sequence[int], item: int, blocks: int
     ) -> "Pages":
         """From a tensor whose first axis counts blocks, or equal parts of blocks."""
-        parts, rest = divmod(shape[0], blocks)
+        rows, rest = divmod(shape[0], blocks)
         axes = [(stride, size) for size, stride in zip(shape[1:], strides[1:], strict=True)]
         extent = 1
-        for stride, size in sorted([*axes, (strides[0], parts)]):
+        for stride, size in sorted([*axes, (strides[0], rows)]):
             if size > 1 and stride != extent:
                 extent = 0
                 break
             extent *= size
-        if rest or not extent or (blocks > 1 and strides[0] * parts < extent):
+        if rest or not extent or (blocks > 1 and strides[0] * rows < extent):
             raise UserError(
                 f"kvtier cannot copy KV of shape {tuple(shape)} and strides {tuple(strides)} in "
                 f"{blocks} blocks, because a block's bytes are not in one piece. "
                 "Set VLLM_KV_CACHE_LAYOUT to LBNHC, LBHNC, BLNHC or BLHNC."
             )
-        return cls(address, strides[0] * parts * item, extent * item)
+        return cls(address, strides[0] * rows * item, extent * item)
 
 
 class Copies(NamedTuple):
@@ -60,12 +60,12 @@ class Layout:
         self._columns = [np.array(group, np.int64).reshape(-1, 3).T for group in self.groups]
 
     def plan(
-        self, pieces: Sequence[ChunkCopy], offsets: Sequence[int], pool_address: int
+        self, chunks: Sequence[ChunkCopy], offsets: Sequence[int], pool_address: int
     ) -> Copies:
         by_group: dict[int, list[tuple[list[int], int]]] = {}
-        for piece, offset in zip(pieces, offsets, strict=True):
+        for chunk, offset in zip(chunks, offsets, strict=True):
             if offset != SKIP:
-                by_group.setdefault(piece.group, []).append((piece.blocks, pool_address + offset))
+                by_group.setdefault(chunk.group, []).append((chunk.blocks, pool_address + offset))
         plans = [self._plan_group(group, slots) for group, slots in by_group.items()]
         if len(plans) == 1:
             return plans[0]

@@ -14,11 +14,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvtier.engine.autostart import with_socket
 from kvtier.engine.embedded import EmbeddedServer
-from kvtier.settings import describe, load_settings
+from kvtier.settings import Settings, describe, load_settings
 from kvtier.vllm import compat, stats, support
-from kvtier.vllm.metadata import Orders, Receipts
-from kvtier.vllm.scheduler import SchedulerSide
-from kvtier.vllm.worker import WorkerSide
+from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata
+from kvtier.vllm.scheduler.side import SchedulerSide
+from kvtier.vllm.worker.side import WorkerSide
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +41,11 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = with_socket(load_settings(own.kv_connector_extra_config), launch)
         self._embedded = EmbeddedServer(self._settings) if self._settings.autostart else None
         if role == KVConnectorRole.SCHEDULER and not self._embedded:
-            shown = describe(self._settings)
-            ours = {
-                name: shown[name] for name in ("socket", "weights_id", "copy_path") if name in shown
-            }
-            log.info("kvtier: the connector's settings are %s", json.dumps(ours))
+            _log_settings(self._settings)
 
     def shutdown(self) -> None:
         if hasattr(self, "_scheduler"):
-            self._scheduler.lookups.connection.close()
+            self._scheduler.tracker.close()
         if hasattr(self, "_worker"):
             self._worker.close()
         if self._embedded:
@@ -60,8 +56,8 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> stats.Stats:
-        return stats.Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> stats.ConnectorStats:
+        return stats.ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(cls, *args: Any) -> stats.PromMetrics:
@@ -87,53 +83,47 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.offer_load(request, num_computed_tokens)
+        tokens = self._scheduler.plan_load(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
-            self._scheduler.loads.order(self._scheduler.track(request), blocks.get_block_ids())
+            self._scheduler.order_load(request, blocks)
 
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
     ) -> dict[Any, int]:
-        offer = self._scheduler.track(request).offer
-        assert offer is not None
-        return stats.as_vllm_sources(offer.sources(offer.start + num_external_tokens))
+        return stats.as_vllm_sources(self._scheduler.load_sources(request, num_external_tokens))
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduler.end_step(scheduler_output)
+    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
+        return self._scheduler.schedule(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.loads.under_way.difference_update(connector_output.finished_recving or ())
-        if connector_output.kv_connector_worker_meta is not None:
-            self._scheduler.receive(connector_output.kv_connector_worker_meta)
+        self._scheduler.receive(connector_output)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.finish(request)
 
     request_finished_all_groups = request_finished
 
-    def get_kv_connector_stats(self) -> stats.Stats | None:
+    def get_kv_connector_stats(self) -> stats.ConnectorStats | None:
         if not hasattr(self, "_scheduler"):
             return None
-        self._scheduler.pace.step_done()  # no other hook follows every step
-        tokens = dict(self._scheduler.tokens)
-        self._scheduler.tokens.clear()
-        return stats.Stats(tokens) if tokens else None
+        self._scheduler.tracker.speed.step_done()  # no other hook follows every step
+        tokens = self._scheduler.tracker.take_prompt_tokens()
+        return stats.ConnectorStats(dict(tokens)) if tokens else None
 
     def take_events(self) -> list[Any]:
-        return self._scheduler.events.take()
+        return self._scheduler.take_events()
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.stores.pending)
+        return bool(self._scheduler.tracker.stores.pending)
 
     def has_pending_block_frees(self) -> bool:
-        pending = self._scheduler.stores.pending.values()
-        return any(each.track.finished or not each.track.running for each in pending)
+        return self._scheduler.tracker.stores.will_free_blocks
 
     def reset_cache(self) -> bool:
-        self._scheduler.begin_private_epoch()
+        self._scheduler.tracker.begin_private_epoch()
         return True
 
     # In a worker.
@@ -155,7 +145,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         if hasattr(self, "_worker"):
             self._worker.begin_serving()
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker.begin_step(connector_metadata)
 
@@ -165,13 +155,19 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_invalid_blocks()
 
-    def build_connector_worker_meta(self) -> Receipts | None:
-        return self._worker.take_receipts()
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        return self._worker.take_metadata()
 
     def _nothing(self, *args: Any, **kwargs: Any) -> None:
         """Copies start when a step is bound, and cover all layers at once."""
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
+
+
+def _log_settings(settings: Settings) -> None:
+    shown = describe(settings)
+    ours = {name: shown[name] for name in ("socket", "weights_id", "copy_path") if name in shown}
+    log.info("kvtier: the connector's settings are %s", json.dumps(ours))
 
 
 def _log_as_vllm_does() -> None:

@@ -13,25 +13,25 @@ from kvtier.engine.transfer import Load, Store
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
+class ConnectorMetadata(KVConnectorMetadata):
     loads: dict[str, Load]  # by request
     stores: list[Store]  # of what this step computes, at the latest
     keep_partial_loads: bool  # vLLM can, but only with one group of full attention
 
 
 @dataclass
-class Receipts(KVConnectorWorkerMetadata):
-    ended: Counter[int] = field(default_factory=Counter)  # store -> how many workers
-    failed: set[int] = field(default_factory=set)
-    stuck: list[int] = field(default_factory=list)  # the blocks of loads that have hung
-    unstuck: list[int] = field(default_factory=list)  # and of those that have since ended
+class WorkerMetadata(KVConnectorWorkerMetadata):
+    ended_stores: Counter[int] = field(default_factory=Counter)  # job -> how many workers
+    failed_stores: set[int] = field(default_factory=set)
+    stuck_blocks: list[int] = field(default_factory=list)  # of loads that have hung
+    unstuck_blocks: list[int] = field(default_factory=list)  # and of those that have since ended
 
-    def aggregate(self, other: "Receipts") -> "Receipts":
-        return Receipts(
-            self.ended + other.ended,
-            self.failed | other.failed,
-            self.stuck + other.stuck,
-            self.unstuck + other.unstuck,
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
+        return WorkerMetadata(
+            self.ended_stores + other.ended_stores,
+            self.failed_stores | other.failed_stores,
+            self.stuck_blocks + other.stuck_blocks,
+            self.unstuck_blocks + other.unstuck_blocks,
         )
 
 

@@ -23,7 +23,7 @@ def as_vllm_sources(tokens: dict[Source, int]) -> dict[Any, int]:
     return {_VLLM_SOURCES[source]: count for source, count in tokens.items()}
 
 
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     data: dict[str, int]
 
     def reset(self) -> None:
@@ -32,7 +32,7 @@ class Stats(KVConnectorStats):
     def is_empty(self) -> bool:
         return not self.data
 
-    def aggregate(self, other: "Stats") -> "Stats":
+    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
         self.data = dict(Counter(self.data) + Counter(other.data))
         return self
 

@@ -1,5 +1,5 @@
 """Python imports this as it starts, in the engines of tests that use `patient_engines`."""
 
-from kvtier.vllm.pace import Pace
+from kvtier.engine.scheduler import policy
 
-Pace.worth_waiting = lambda *_: True
+policy.worth_waiting = lambda *_: True

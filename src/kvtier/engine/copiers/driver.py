@@ -1,4 +1,4 @@
-"""The calls that a GPU's driver must offer. `cuda.py` has NVIDIA's, and `hip.py` AMD's."""
+"""The calls that a GPU's driver must have. `cuda.py` has NVIDIA's, and `hip.py` AMD's."""
 
 import ctypes
 from collections.abc import Callable

@@ -52,8 +52,8 @@ def self_test(device: Device, layout: Layout, wanted: str, deadline: float) -> C
                     pageable.on_scratch(path, [min(sizes[0], pageable.size)], _PAGEABLE_PAGES)
                 results.append(_examine(trials, path, layout, sizes))
     if not results or wanted in faults:
-        found = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
-        raise CopyError(f"no copy path is exact on {device.name} ({found}). Run kvtier doctor")
+        details = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+        raise CopyError(f"no copy path is exact on {device.name} ({details}). Run kvtier doctor")
     return _choose(device, results, sizes, wanted)
 
 
@@ -96,7 +96,7 @@ def _examine(trials: Trials, path: Path, layout: Layout, sizes: list[int]) -> _R
 
 def _choose(device: Device, results: list[_Result], sizes: list[int], wanted: str) -> Choice:
     routes: dict[str, dict[int, list[Path]]] = {"load": {}, "store": {}}
-    parts = []
+    phrases = []
     for size in sizes:
         ways = []
         for direction, chosen in routes.items():
@@ -104,8 +104,8 @@ def _choose(device: Device, results: list[_Result], sizes: list[int], wanted: st
             chosen[size] = _ranked(speeds, wanted)
             best = chosen[size][0]
             ways.append(f"{direction} by {best.name} at {format_size(speeds[best])}/s")
-        parts.append(f"{size:,}-byte pages {' and '.join(ways)}")
-    summary = f"copies are exact on {device.name}: {'; '.join(parts)}"
+        phrases.append(f"{size:,}-byte pages {' and '.join(ways)}")
+    summary = f"copies are exact on {device.name}: {'; '.join(phrases)}"
     return Choice(routes["load"], routes["store"], summary)
 
 

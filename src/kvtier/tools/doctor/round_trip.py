@@ -12,7 +12,7 @@ from kvtier import protocol
 from kvtier.engine.copiers.base import Device, describe
 from kvtier.engine.copiers.cpu import Cpu
 from kvtier.engine.layout import Pages
-from kvtier.engine.shard import UncachedShard
+from kvtier.engine.worker.shard import UncachedShard
 from kvtier.settings import Settings
 from kvtier.tools.doctor import gpus
 from kvtier.tools.doctor.finding import Finding, fail, ok

@@ -13,20 +13,20 @@ from kvtier import protocol
 from kvtier.engine.copiers.base import Device
 from kvtier.engine.copiers.cpu import Cpu
 from kvtier.engine.layout import Layout, Pages
-from kvtier.engine.shard import open_shard
 from kvtier.engine.transfer import ChunkCopy, Load, Store, Transfer
+from kvtier.engine.worker.shard import open_shard
 from kvtier.errors import UserError
 from kvtier.protocol import keys
 from kvtier.protocol.client import Client, wait_for
 from kvtier.protocol.geometry import Geometry, Group
 
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _BUSY_SECONDS = 0.003  # an engine polls for its answer: it does not sleep and need waking
 _PAGE_BYTES = 4096
 
 
 def hashes_of(name: str, count: int) -> list[bytes]:
-    """The links of a prompt. The same name gives the same ones."""
+    """The prefix hashes of a prompt. The same name gives the same ones."""
     return [keys.prefix_hash(name.encode(), number.to_bytes(8)) for number in range(count)]
 
 
@@ -55,19 +55,16 @@ class StandIn:
         device: Device | None = None,
         pages: Sequence[Pages] = (),
         copy_path: str = "auto",
-        deadline: float = _PATIENCE_SECONDS,
+        deadline: float = _TIMEOUT_SECONDS,
     ) -> None:
         if not pages:
             self.kv = aligned_bytes(layers, blocks, page_bytes)
             pages = [Pages(layer.ctypes.data, page_bytes, page_bytes) for layer in self.kv]
         layout, groups = Layout([pages], blocks), (Group(block_tokens),)
         engine, socket = f"{name}-{os.urandom(4).hex()}", os.fspath(socket)
-        self.part = part = keys.shard_id(
-            {"stand-in": [block_tokens, *(page.size for page in pages)]}
-        )
-        worker = protocol.WorkerHello(
-            engine, 0, (protocol.GroupShard(part, layout.block_bytes[0]),)
-        )
+        self.part = keys.shard_id({"stand-in": [block_tokens, *(page.size for page in pages)]})
+        group_shard = protocol.GroupShard(self.part, layout.block_bytes[0])
+        worker = protocol.WorkerHello(engine, 0, (group_shard,))
         hello = protocol.SchedulerHello(engine, name, "stand-in", "kv_both", {}, groups, 1)
         self._numbers = itertools.count()
         self.ticket = 0  # the latest
@@ -105,32 +102,31 @@ class StandIn:
         )
         self.client.send(lookup)
         while True:
-            found = self._receive(protocol.LookupResult)
-            if isinstance(found, protocol.LookupResult) and found.ticket == self.ticket:
-                return found
+            result = self._receive(protocol.LookupResult)
+            if isinstance(result, protocol.LookupResult) and result.ticket == self.ticket:
+                return result
 
     def end_request(self) -> None:
         self.client.send(protocol.Close(self.ticket))
 
     def store(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None = None) -> int:
         """How many of the chunks the server now has."""
-        return self._run(
-            Store(next(self._numbers), self.ticket, self.pieces(prefix_hashes, blocks))
-        )
+        chunks = self.pieces(prefix_hashes, blocks)
+        return self._run(Store(next(self._numbers), self.ticket, chunks))
 
     def load(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None = None) -> int:
         """How many of the leading chunks arrived."""
-        return self._run(Load(next(self._numbers), self.ticket, self.pieces(prefix_hashes, blocks)))
+        chunks = self.pieces(prefix_hashes, blocks)
+        return self._run(Load(next(self._numbers), self.ticket, chunks))
 
     def pieces(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None) -> list[ChunkCopy]:
         per = self.chunk_blocks
         table = list(range(len(prefix_hashes) * per) if blocks is None else blocks)
-        return [
-            ChunkCopy(
-                0, prefix_hash, table[n * per : (n + 1) * per], prefix_hashes[n - 1] if n else None
-            )
-            for n, prefix_hash in enumerate(prefix_hashes)
-        ]
+        chunks, parent = [], None
+        for n, prefix_hash in enumerate(prefix_hashes):
+            chunks.append(ChunkCopy(0, prefix_hash, table[n * per : (n + 1) * per], parent))
+            parent = prefix_hash
+        return chunks
 
     def _run(self, transfer: Transfer) -> int:
         began = time.monotonic()
@@ -142,7 +138,7 @@ class StandIn:
     def _receive(self, kind: type[protocol.Message]) -> protocol.Message:
         """The newest message of this kind among the next to arrive."""
         client, began = self.client, time.monotonic()
-        while (waited := time.monotonic() - began) < _PATIENCE_SECONDS:
+        while time.monotonic() - began < _TIMEOUT_SECONDS:
             messages = client.poll(expecting=True)
             if client.wire is None or client.silent:
                 break
@@ -150,6 +146,6 @@ class StandIn:
             for message in reversed(messages):
                 if isinstance(message, kind):
                     return message
-            if waited > _BUSY_SECONDS:
+            if time.monotonic() - began > _BUSY_SECONDS:
                 wait_for(client.wire, 0.1)
         raise UserError(f"No kvtier server answers at {client.path!r}")

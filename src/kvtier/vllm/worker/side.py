@@ -7,13 +7,13 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvtier.engine.copiers import devices
-from kvtier.engine.lane import Job
-from kvtier.engine.shard import open_shard
 from kvtier.engine.transfer import Store
+from kvtier.engine.worker.lane import LaneJob
+from kvtier.engine.worker.shard import open_shard
 from kvtier.protocol import SKIP
 from kvtier.settings import Settings
-from kvtier.vllm.metadata import Orders, Receipts
-from kvtier.vllm.shard import hello_of, layout_of
+from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata
+from kvtier.vllm.worker.tensors import hello_of, layout_of
 
 
 class WorkerSide:
@@ -39,30 +39,31 @@ class WorkerSide:
         self._invalid_blocks: set[int] = set()
         self._hung_requests: list[str] = []
         self._stuck_blocks: list[int] = []
-        self._receipts = Receipts()
+        self._unreported = WorkerMetadata()
 
     def begin_serving(self) -> None:
         self._shard.begin_serving()
 
-    def begin_step(self, orders: Orders) -> None:
+    def begin_step(self, metadata: ConnectorMetadata) -> None:
         """Stores wait for the next step's start. Only then has every runner queued all that
         writes their blocks: a draft model runs after `wait_for_save` in some."""
-        self._loading |= {load.job: request for request, load in orders.loads.items()}
-        self._keep_partial_loads = orders.keep_partial_loads
-        self._shard.start([*orders.loads.values(), *self._next_stores])
-        self._next_stores = orders.stores
+        self._loading |= {load.job: request for request, load in metadata.loads.items()}
+        self._keep_partial_loads = metadata.keep_partial_loads
+        self._shard.start([*metadata.loads.values(), *self._next_stores])
+        self._next_stores = metadata.stores
 
     def take_results(self) -> Any:
         results = KVConnectorTransferResults()
-        # A poll's results can overtake the receipts, which must hold a hung load's blocks first.
-        if not self._receipts.stuck:
+        # A poll's results can overtake the metadata, which must hold a hung load's blocks first.
+        if not self._unreported.stuck_blocks:
             results.finished_recving.update(self._hung_requests)
             results.failed_recving.update(self._hung_requests)
             self._hung_requests.clear()
         for job in self._shard.take_finished():
             if isinstance(job.transfer, Store):
-                self._receipts.ended[job.transfer.job] += 1
-                self._receipts.failed.update([job.transfer.job] if job.missing else [])
+                self._unreported.ended_stores[job.transfer.job] += 1
+                if job.missing:
+                    self._unreported.failed_stores.add(job.transfer.job)
             else:
                 self._end_load(job, results)
         return results
@@ -71,26 +72,28 @@ class WorkerSide:
         blocks, self._invalid_blocks = self._invalid_blocks - {SKIP}, set()
         return blocks
 
-    def take_receipts(self) -> Receipts | None:
+    def take_metadata(self) -> WorkerMetadata | None:
         if self._stuck_blocks and not self._shard.load_hung:
-            self._receipts.unstuck, self._stuck_blocks = self._stuck_blocks, []
-        if not (self._receipts.ended or self._receipts.stuck or self._receipts.unstuck):
+            self._unreported.unstuck_blocks, self._stuck_blocks = self._stuck_blocks, []
+        metadata = self._unreported
+        if not (metadata.ended_stores or metadata.stuck_blocks or metadata.unstuck_blocks):
             return None
-        receipts, self._receipts = self._receipts, Receipts()
-        return receipts
+        self._unreported = WorkerMetadata()
+        return metadata
 
     def close(self) -> None:
         self._shard.stop()
 
-    def _end_load(self, job: Job, results: Any) -> None:
+    def _end_load(self, job: LaneJob, results: Any) -> None:
         request = self._loading.pop(job.transfer.job)
         if job.stuck:  # it fails whole: after a partial load, vLLM computes into the same blocks
             self._hung_requests.append(request)
             self._stuck_blocks += job.stuck
-            self._receipts.stuck += job.stuck
+            self._unreported.stuck_blocks += job.stuck
             return
         results.finished_recving.add(request)
         if self._keep_partial_loads:
-            self._invalid_blocks.update(b for piece in job.missing for b in piece.blocks)
+            for chunk in job.missing:
+                self._invalid_blocks.update(chunk.blocks)
         elif job.missing:
             results.failed_recving.add(request)

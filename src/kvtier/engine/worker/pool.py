@@ -48,10 +48,10 @@ class MappedPool:
     def is_locked(self, addresses: Addresses) -> NDArray[np.bool_]:
         return self._locked[(addresses - self.address) // self._segment_bytes]
 
-    def lock(self, paced: bool) -> None:
+    def lock(self, throttled: bool) -> None:
         failures = []
         while self._untried:
-            with _pausing_after(paced), self.locking:
+            with _pausing_after(throttled), self.locking:
                 try:
                     self._lock_next()
                 except CopyError as error:
@@ -63,12 +63,12 @@ class MappedPool:
                 *(len(failures), len(self._locked), failures[0]),
             )
 
-    def close(self, paced: bool) -> None:
+    def close(self, throttled: bool) -> None:
         """No copy may be using it."""
         with self.locking:
             self._untried.clear()
         for segment in np.flatnonzero(self._locked).tolist():
-            with _pausing_after(paced), contextlib.suppress(CopyError):
+            with _pausing_after(throttled), contextlib.suppress(CopyError):
                 self._device.unlock(self.address + segment * self._segment_bytes)
         self._mapping.close()
 
@@ -107,7 +107,7 @@ class Pools:
                 return
             del self._mapped[pool.generation]
             if self._ended or not (self._device.has_graphs and pool.is_locked_anywhere):
-                pool.close(paced=False)
+                pool.close(throttled=False)
             elif self._serving:
                 _in_background(pool.close)
             else:
@@ -115,7 +115,7 @@ class Pools:
 
     def lock_now(self) -> None:
         for pool in list(self._mapped.values()):
-            pool.lock(paced=False)
+            pool.lock(throttled=False)
 
     def begin_serving(self) -> None:
         """Before this, locking or unlocking could break the engine's capture of graphs."""
@@ -132,7 +132,7 @@ class Pools:
         with self._mutex:
             self._ended = True
             while self._released:
-                self._released.pop().close(paced=False)
+                self._released.pop().close(throttled=False)
 
 
 def _in_background(work: Callable[[bool], None]) -> None:
@@ -140,9 +140,9 @@ def _in_background(work: Callable[[bool], None]) -> None:
 
 
 @contextlib.contextmanager
-def _pausing_after(paced: bool) -> Iterator[None]:
+def _pausing_after(throttled: bool) -> Iterator[None]:
     """Leaves the driver to a serving engine for half of the time."""
     began = time.monotonic()
     yield
-    if paced:
+    if throttled:
         time.sleep(time.monotonic() - began)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from kvtier.engine.copiers.base import NO_FENCE, Device, describe
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.copiers.selftest import Choice, self_test
-from kvtier.engine.lane import Job, Lane
 from kvtier.engine.layout import Layout
-from kvtier.engine.pool import Pools
 from kvtier.engine.transfer import Load, Transfer
+from kvtier.engine.worker.lane import Lane, LaneJob
+from kvtier.engine.worker.pool import Pools
 from kvtier.errors import UserError
 from kvtier.protocol import WorkerHello
 from kvtier.protocol.client import RETRY_SECONDS, Client
@@ -86,12 +86,16 @@ class Shard:
             return
         fence = self._device.fence()
         for transfer in transfers:
-            ours = [piece for piece in transfer.chunks if self._layout.block_bytes[piece.group]]
+            ours = [chunk for chunk in transfer.chunks if self._layout.block_bytes[chunk.group]]
             lane = self._loads if isinstance(transfer, Load) else self._stores
-            lane.submit(Job(replace(transfer, chunks=ours), fence))
+            lane.submit(LaneJob(replace(transfer, chunks=ours), fence))
 
-    def take_finished(self) -> list[Job]:
-        return [lane.finished.popleft() for lane in self._lanes for _ in range(len(lane.finished))]
+    def take_finished(self) -> list[LaneJob]:
+        jobs = []
+        for lane in self._lanes:
+            while lane.finished:
+                jobs.append(lane.finished.popleft())
+        return jobs
 
     def stop(self) -> None:
         self._pools.end_serving()
@@ -107,7 +111,7 @@ class UncachedShard:
     def __init__(self, socket: str, hello: WorkerHello) -> None:
         self.summary = hello.trouble
         self._client = Client(socket, hello)
-        self._failed: list[Job] = []
+        self._failed: list[LaneJob] = []
         self._stopped = threading.Event()
         threading.Thread(target=self._stay_connected, name="kvtier-lane", daemon=True).start()
 
@@ -115,9 +119,9 @@ class UncachedShard:
         pass
 
     def start(self, transfers: Sequence[Transfer]) -> None:
-        self._failed += [Job(transfer, NO_FENCE) for transfer in transfers]
+        self._failed += [LaneJob(transfer, NO_FENCE) for transfer in transfers]
 
-    def take_finished(self) -> list[Job]:
+    def take_finished(self) -> list[LaneJob]:
         failed, self._failed = self._failed, []
         return failed
 

@@ -1,13 +1,13 @@
-"""The identity of LoRA adapters. vLLM's hashes cover their names and paths but not their bytes."""
+"""The identity of LoRA adapters. An engine's hashes cover their names but not their bytes."""
 
 import logging
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kvtier.vllm import weights
+from kvtier.engine.identity import weights
 
 log = logging.getLogger(__name__)
 
@@ -16,21 +16,21 @@ _REMEMBERED = 65536
 
 class _Seen(NamedTuple):
     stamps: list[tuple[int, int, int]]
-    identity: bytes | None
+    digest: bytes | None
 
 
-class Reading(NamedTuple):
-    result: Future[bytes | None]
+class AdapterIdentity(NamedTuple):
+    reading: Future[bytes | None]
     deadline: float
 
     @property
     def pending(self) -> bool:
-        return not self.result.done() and time.monotonic() < self.deadline
+        return not self.reading.done() and time.monotonic() < self.deadline
 
     @property
-    def identity(self) -> bytes | None:
+    def digest(self) -> bytes | None:
         """None if it is not known which bytes the workers use."""
-        return self.result.result() if self.result.done() else None
+        return self.reading.result() if self.reading.done() else None
 
 
 class Adapters:
@@ -39,9 +39,9 @@ class Adapters:
         self._reader = ThreadPoolExecutor(1, "kvtier-lora")
         self._seen: dict[tuple[int, str], _Seen] = {}
 
-    def identify(self, lora: Any) -> Reading:
-        result = self._reader.submit(self._identify, lora.lora_int_id, lora.lora_path)
-        return Reading(result, time.monotonic() + self._timeout)
+    def identify(self, number: int, path: str) -> AdapterIdentity:
+        reading = self._reader.submit(self._identify, number, path)
+        return AdapterIdentity(reading, time.monotonic() + self._timeout)
 
     def _identify(self, number: int, path: str) -> bytes | None:
         try:
@@ -49,25 +49,27 @@ class Adapters:
             stamps = [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, files)]
             seen = self._seen.get((number, path))
             if seen is None and files and len(self._seen) < _REMEMBERED:
-                seen = self._seen[number, path] = _Seen(stamps, _identity(files))
+                seen = self._seen[number, path] = _Seen(stamps, _digest(files))
         except (OSError, ValueError):
             return None
-        if seen and seen.identity and seen.stamps != stamps:
+        if seen and seen.digest and seen.stamps != stamps:
             # Workers keep the old bytes until they happen to load the adapter again.
             log.warning("kvtier: %r changed while loaded. Load it anew to cache its KV.", path)
             seen = self._seen[number, path] = _Seen(stamps, None)
-        return seen and seen.identity
+        return seen.digest if seen else None
 
 
-def _identity(files: list[Path]) -> bytes:
-    return (
-        os.urandom(16) if weights.changed_since_start(files) else weights.identity(files).encode()
-    )
+def _digest(files: list[Path]) -> bytes:
+    if weights.changed_since_start(files):
+        return os.urandom(16)
+    return weights.identity(files).encode()
 
 
 def _files(path: str) -> list[Path]:
     folder = Path(path).expanduser()
     if not folder.is_dir():
         folder = weights.hub_folder(path, None, None)
-    found = weights.weight_files(folder)
-    return found and [*found, folder / "adapter_config.json"]
+    files = weights.weight_files(folder)
+    if not files:
+        return []
+    return [*files, folder / "adapter_config.json"]

@@ -1,21 +1,15 @@
 """All that changes KV's bytes but is not in vLLM's block hashes. Fields have readable names, so
 that `kvtier status` can say in which of them two engines differ."""
 
-import hashlib
 import json
-import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import vllm
 
-from kvtier.errors import UserError
-from kvtier.vllm import weights
+from kvtier.engine.identity import weights
+from kvtier.engine.identity.namespace import new_epoch, readable
 
-log = logging.getLogger(__name__)
-
-_LONGEST_READABLE = 120
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "_commit_hash")
 _MULTIMODAL = (
     "mm_processor_kwargs",
@@ -46,23 +40,12 @@ def of_engine(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
     } | {name: getattr(cache, name) for name in _CACHE}
     if "longrope" in json.dumps(_architecture(model), default=str):
         fields["max_model_len"] = model.max_model_len  # it picks the rotary factors
-    if lora := vllm_config.lora_config:
+    lora = vllm_config.lora_config
+    if lora:
         fields["lora"] = [lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora]
     if vllm_config.weight_transfer_config is not None:
         fields["epoch"] = new_epoch()  # its weights will not be those of the files
     return {name: readable(value) for name, value in fields.items()}
-
-
-def new_epoch() -> str:
-    return os.urandom(16).hex()
-
-
-def readable(value: object) -> str:
-    plain = not isinstance(value, dict | list | tuple)
-    text = str(value) if plain else json.dumps(value, sort_keys=True, default=str)
-    if len(text) <= _LONGEST_READABLE and text.isprintable():
-        return text
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def _hash_seed(algorithm: str) -> str:
@@ -94,20 +77,5 @@ def _draft(vllm_config: Any, weights_id: str | None) -> object:
 def _weights(model: Any, load: Any) -> str:
     if load.load_format == "dummy":
         return f"dummy, seed {model.seed}"
-    try:
-        place = Path(model.model_weights or model.model)
-        if not place.exists():
-            place = weights.hub_folder(str(place), model.revision, load.download_dir)
-        files = weights.weight_files(place)
-        if not files:
-            raise FileNotFoundError(place)
-        identity = weights.identity(files)
-        if not weights.changed_since_start(files):
-            return identity
-    except (OSError, ValueError):
-        raise UserError(
-            f"kvtier cannot read the weights of {model.model!r} to tell them from others. "
-            "Set weights_id to a name that changes whenever the weights do."
-        ) from None
-    log.warning("kvtier: the weights changed during start-up, so this engine shares no KV")
-    return new_epoch()
+    source = model.model_weights or model.model
+    return weights.of_model(model.model, source, model.revision, load.download_dir)

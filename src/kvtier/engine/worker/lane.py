@@ -15,8 +15,8 @@ from kvtier import protocol
 from kvtier.engine.copiers.base import Fence
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.layout import Layout
-from kvtier.engine.pool import MappedPool, MappingError, Pools
 from kvtier.engine.transfer import ChunkCopy, Transfer
+from kvtier.engine.worker.pool import MappedPool, MappingError, Pools
 from kvtier.protocol.client import RETRY_SECONDS, Client, Lost, wait_for
 from kvtier.protocol.wire import Wire
 
@@ -27,12 +27,14 @@ _MAP_AGAIN_SECONDS = 10.0
 
 
 @dataclass(eq=False)
-class Job:
+class LaneJob:
+    """A transfer, and how far its lane has got with it."""
+
     transfer: Transfer
     fence: Fence
-    granted: int = 0  # the leading pieces that have slots
-    copied: int = 0  # the leading pieces that are done
-    doomed: bool = False  # no more grants will come
+    granted: int = 0  # the leading chunks that have slots
+    copied: int = 0  # the leading chunks that are done
+    denied: bool = False  # no more grants will come
     stuck: list[int] = field(default_factory=list)  # blocks that a hung copy may still touch
 
     @property
@@ -41,10 +43,10 @@ class Job:
 
 
 class _Flight(NamedTuple):
-    """Pieces that are being copied. Their slots go back to the server together."""
+    """Chunks that are being copied. Their slots go back to the server together."""
 
-    job: Job
-    pieces: list[ChunkCopy]
+    job: LaneJob
+    chunks: list[ChunkCopy]
     batches: list[Future[None]]
 
     @property
@@ -66,7 +68,7 @@ class Lane:
         copier: Copier,
         deadline: float,
     ) -> None:
-        self.finished: deque[Job] = deque()
+        self.finished: deque[LaneJob] = deque()
         self.settled = threading.Event()  # it has the pool, or knows that it cannot have it yet
         self.hung = False
         self._client = Client(socket, hello, before_close=self._drain)
@@ -76,8 +78,8 @@ class Lane:
         self._copier = copier
         self._deadline = deadline
         self._pool: MappedPool | None = None
-        self._submitted: deque[Job] = deque()
-        self._open: dict[int, Job] = {}
+        self._submitted: deque[LaneJob] = deque()
+        self._open: dict[int, LaneJob] = {}
         self._flights: deque[_Flight] = deque()
         self._stopping = False
         self._unmappable = ""  # why, as last logged
@@ -85,7 +87,7 @@ class Lane:
         self._thread = threading.Thread(target=self._run, name="kvtier-lane", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: LaneJob) -> None:
         self._submitted.append(job)
         self._wake()
 
@@ -146,41 +148,47 @@ class Lane:
 
     def _receive(self, message: protocol.ToClient | Lost) -> None:
         match message:
-            case protocol.Welcome() if (wire := self._client.wire) and wire.received_fd is not None:
-                self._pool = self._pools.acquire(wire.received_fd, message)
-                self._unmappable = ""
-                wire.drop_fd()
-            case protocol.Grant() if job := self._open.get(message.job):
-                offsets = message.offsets
+            case protocol.Welcome():
+                self._map_pool(message)
+            case protocol.Grant() if message.job in self._open:
+                job, offsets = self._open[message.job], message.offsets
                 while offsets:
                     count = self._batch_worth(job, len(offsets))
                     self._launch(job, offsets[:count])
                     del offsets[:count]
-            case protocol.Fail() if job := self._open.get(message.job):
-                job.doomed = True
+            case protocol.Fail() if message.job in self._open:
+                job = self._open[message.job]
+                job.denied = True
                 if job.copied == job.granted:
                     self._end(job)
             case Lost():
                 self._hang_up()
 
-    def _batch_worth(self, job: Job, most: int) -> int:
-        """How many of the job's next pieces go together: at least one."""
+    def _map_pool(self, welcome: protocol.Welcome) -> None:
+        wire = self._client.wire
+        if wire is not None and wire.received_fd is not None:
+            self._pool = self._pools.acquire(wire.received_fd, welcome)
+            self._unmappable = ""
+            wire.drop_fd()
+
+    def _batch_worth(self, job: LaneJob, most: int) -> int:
+        """How many of the job's next chunks go together: at least one."""
         size = 0
         for count in range(most):
-            piece = job.transfer.chunks[job.granted + count]
-            size += len(piece.blocks) * self._layout.block_bytes[piece.group]
+            chunk = job.transfer.chunks[job.granted + count]
+            size += len(chunk.blocks) * self._layout.block_bytes[chunk.group]
             if count and size > self._copier.batch_bytes:
                 return count
         return most
 
-    def _launch(self, job: Job, offsets: list[int]) -> None:
+    def _launch(self, job: LaneJob, offsets: list[int]) -> None:
         pool = self._pool
         assert pool is not None
-        pieces = job.transfer.chunks[job.granted : job.granted + len(offsets)]
-        copies = self._layout.plan(pieces, offsets, pool.address)
+        chunks = job.transfer.chunks[job.granted : job.granted + len(offsets)]
+        copies = self._layout.plan(chunks, offsets, pool.address)
         batches = self._copier.submit(copies, job.fence, pool)
-        self._flights.append(_Flight(job, pieces, batches))
-        job.granted += len(pieces)
+        self._flights.append(_Flight(job, chunks, batches))
+        job.granted += len(chunks)
         for batch in batches:
             batch.add_done_callback(self._wake)
 
@@ -188,12 +196,12 @@ class Lane:
         for batch in flight.batches:
             batch.result()
         job = self._flights.popleft().job
-        job.copied += len(flight.pieces)
-        self._client.send(protocol.Copied(job.transfer.job, len(flight.pieces)))
-        if not job.missing or (job.doomed and job.copied == job.granted):
+        job.copied += len(flight.chunks)
+        self._client.send(protocol.Copied(job.transfer.job, len(flight.chunks)))
+        if not job.missing or (job.denied and job.copied == job.granted):
             self._end(job)
 
-    def _end(self, job: Job) -> None:
+    def _end(self, job: LaneJob) -> None:
         del self._open[job.transfer.job]
         self._client.send(protocol.End(job.transfer.job))
         self.finished.append(job)
@@ -243,18 +251,18 @@ class Lane:
         log.error("kvtier: serving without the cache: %s", trouble)
         self._client.send(protocol.Withdraw())
         # This connection is left alone now. Another tells the server why, and any later server.
-        herald = Client(self._client.path, replace(self._hello, trouble=trouble))
+        reporter = Client(self._client.path, replace(self._hello, trouble=trouble))
         self.hung = True
         for flight in self._flights:
             if not flight.done:
-                blocks = (block for piece in flight.pieces for block in piece.blocks)
+                blocks = (block for chunk in flight.chunks for block in chunk.blocks)
                 flight.job.stuck += [block for block in blocks if block != protocol.SKIP]
         self.finished.extend(self._open.values())
         self._open.clear()
         while not all(flight.done for flight in self._flights):
             self._fail_submitted()
-            herald.stay_connected()
+            reporter.stay_connected()
             self._sleep(None)
-        herald.close()
+        reporter.close()
         self.hung = False
         log.warning("kvtier: the hung copy has ended, and the cache is used again")

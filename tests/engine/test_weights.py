@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvtier.vllm import weights
+from kvtier.engine.identity import weights
 
 
 @pytest.mark.parametrize("changed", range(20))
@@ -23,8 +23,8 @@ def test_sampling_sees_a_change_to_any_one_tensor(tmp_path, monkeypatch, changed
 
 def test_other_formats_are_sampled_evenly(tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_READ_WHOLE_BYTES", 0)
-    path, found = tmp_path / "model.gguf", set()
+    path, identities = tmp_path / "model.gguf", set()
     for last in (b"a", b"b"):
         path.write_bytes(b"GGUF" + bytes(100_000) + last * 5000)
-        found.add(weights.identity([path]))
-    assert len(found) == 2
+        identities.add(weights.identity([path]))
+    assert len(identities) == 2

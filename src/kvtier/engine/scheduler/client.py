@@ -1,4 +1,4 @@
-"""The scheduler's connection. vLLM calls no hook while idle, so a thread looks after it then."""
+"""The scheduler's connection. An idle engine calls no hook, so a thread looks after it then."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from kvtier.protocol.client import RETRY_SECONDS, Client, Lost, wait_for
 _MOST_UNREAD = 4096
 
 
-class Connection:
+class SchedulerClient:
     def __init__(self, socket: str, hello: SchedulerHello) -> None:
         self._socket = socket
         self._client = Client(socket, hello)

@@ -1,6 +1,7 @@
 """The identity of weights, from their bytes: a name or a path may come to mean other weights."""
 
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -9,10 +10,36 @@ from typing import BinaryIO
 
 import xxhash
 
+from kvtier.engine.identity.namespace import new_epoch
+from kvtier.errors import UserError
+
+log = logging.getLogger(__name__)
+
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".npz")
 _READ_WHOLE_BYTES = 2 << 30
 _SAMPLE_BYTES = 4096
 _SAMPLES_PER_FILE = 4096  # where the tensors' places are unknown
+
+
+def of_model(name: str, source: str, revision: str | None, cache: str | None) -> str:
+    """`source` is a path, or a Hub repository that has been downloaded."""
+    try:
+        place = Path(source)
+        if not place.exists():
+            place = hub_folder(str(place), revision, cache)
+        files = weight_files(place)
+        if not files:
+            raise FileNotFoundError(place)
+        digest = identity(files)
+        if not changed_since_start(files):
+            return digest
+    except (OSError, ValueError):
+        raise UserError(
+            f"kvtier cannot read the weights of {name!r} to tell them from others. "
+            "Set weights_id to a name that changes whenever the weights do."
+        ) from None
+    log.warning("kvtier: the weights changed during start-up, so this engine shares no KV")
+    return new_epoch()
 
 
 def hub_folder(name: str, revision: str | None, cache: str | None) -> Path:
@@ -38,12 +65,15 @@ def identity(files: list[Path]) -> str:
     digest = xxhash.xxh3_128()
     for path in files:
         size = path.stat().st_size
-        digest.update(os.fsencode(f"{path.name}:{size}:{'' if whole else _hub_hash(path)}"))
+        hub_hash = "" if whole else _hub_hash(path)
+        digest.update(os.fsencode(f"{path.name}:{size}:{hub_hash}"))
         with path.open("rb", buffering=0) as file:
-            while whole and (block := file.read(1 << 24)):
-                digest.update(block)
-            for offset in () if whole else _sample_offsets(file, size):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+            if whole:
+                while block := file.read(1 << 24):
+                    digest.update(block)
+            else:
+                for offset in _sample_offsets(file, size):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.hexdigest()
 
 

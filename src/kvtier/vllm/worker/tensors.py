@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from kvtier.engine.identity.namespace import readable
 from kvtier.engine.layout import Layout, Pages
 from kvtier.errors import UserError
 from kvtier.protocol import GroupShard, WorkerHello, keys
 from kvtier.vllm import compat
 from kvtier.vllm.metadata import engine_id
-from kvtier.vllm.namespace import readable
 
 
 def layout_of(kv_cache_config: Any, kv_caches: dict[str, torch.Tensor]) -> Layout:
@@ -36,9 +36,9 @@ def hello_of(
     shard = parallel.rank % parallel.world_size
     stage, rank = divmod(shard, parallel.tensor_parallel_size)
     layers = vllm_config.compilation_config.static_forward_context
-    # Ranks that hold the same KV, as with MLA, get the same parts and so store it once.
+    # Ranks that hold the same KV, as with MLA, get the same shard ids and so store it once.
     place = {"stage": stage, "rank": rank // kv_cache_config.kv_tp_replicas}
-    parts: list[GroupShard] = []
+    groups: list[GroupShard] = []
     shown: dict[str, str] = {}
     for number, group in enumerate(kv_cache_config.kv_cache_groups):
         specs = compat.layer_specs(group)
@@ -52,12 +52,11 @@ def hello_of(
             "hardware": sorted({_hardware(view.device) for view in views}),
         }
         texts = {name: readable(value) for name, value in fields.items()}
-        parts.append(
-            GroupShard(keys.shard_id(place | texts | {"group": number}), layout.block_bytes[number])
-        )
+        shard_id = keys.shard_id(place | texts | {"group": number})
+        groups.append(GroupShard(shard_id, layout.block_bytes[number]))
         for name, text in texts.items():
             shown[name] = readable(f"{shown[name]} {text}") if name in shown else text
-    return WorkerHello(engine_id(vllm_config), shard, tuple(parts), shown)
+    return WorkerHello(engine_id(vllm_config), shard, tuple(groups), shown)
 
 
 def _backend(layer: Any) -> str:

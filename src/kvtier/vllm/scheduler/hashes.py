@@ -1,4 +1,4 @@
-"""A request's links: one for the end of each whole chunk, and one for a hand-off's tail."""
+"""A request's prefix hashes, from vLLM's block hashes. They are part of key format 1."""
 
 import hashlib
 from array import array
@@ -11,8 +11,8 @@ from kvtier.protocol import keys
 _FINGERPRINT_TOKENS = 256
 
 
-class Chain:
-    """A draft model's KV depends on the next `lookahead` tokens, so its links do too."""
+class VllmHasher:
+    """A draft model's KV depends on the next `lookahead` tokens, so its hashes do too."""
 
     def __init__(
         self, request: Any, salt: bytes, chunk_tokens: int, hash_tokens: int, lookahead: int
@@ -25,7 +25,6 @@ class Chain:
         self._prefix_hashes: list[bytes] = []
 
     def prefix_hashes(self, tokens: int) -> list[bytes]:
-        """Those of the first `tokens` tokens that can be known by now."""
         request, size = self._request, self._chunk_tokens
         hashes = request.block_hashes
         known = min(len(hashes) * self._hash_tokens, request.num_tokens - self._lookahead)
@@ -38,10 +37,8 @@ class Chain:
         return self._prefix_hashes[:count]
 
     def with_tail(self, name: str, end: int) -> list[bytes]:
-        """The links of a hand-off of `end` tokens, or none if it cannot have any.
-
-        vLLM has no hash for a partial block. A client chooses the name that the decoder looks
-        for, so the tail's link covers its content as well.
+        """vLLM has no hash for a partial block. A client chooses the name that the decoder looks
+        for, so the tail's hash covers its content as well.
         """
         request, whole = self._request, (end - 1) // self._chunk_tokens
         prefix_hashes = self.prefix_hashes(whole * self._chunk_tokens)
@@ -49,14 +46,12 @@ class Chain:
             return []
         tokens = list(request.all_token_ids[whole * self._chunk_tokens : end])
         media = [(item.identifier, item.mm_position.offset) for item in request.mm_features or ()]
-        content = msgspec.msgpack.encode(
-            [name, prefix_hashes[-1:], tokens, media, _tenant(request)]
-        )
+        parent = prefix_hashes[-1:]
+        content = msgspec.msgpack.encode([name, parent, tokens, media, _tenant(request)])
         return [*prefix_hashes, keys.prefix_hash(self._salt, b"tail" + content)]
 
 
 def fingerprint(request: Any) -> bytes:
-    """The same for this prompt in every namespace, to explain misses."""
     start = list(request.all_token_ids[:_FINGERPRINT_TOKENS])
     content = msgspec.msgpack.encode([start, _tenant(request)])
     return hashlib.sha256(content).digest()[: keys.HASH_BYTES]

@@ -1,0 +1,1 @@
+"""What tells one model's KV from another's."""

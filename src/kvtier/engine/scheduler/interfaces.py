@@ -1,0 +1,63 @@
+"""What an engine provides. Each engine's package implements these over its own objects."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+BlockTables = Sequence[Sequence[int]]  # a request's device blocks, for each group
+
+
+class PrefixHasher(Protocol):
+    """A request's prefix hashes, at one chunk size."""
+
+    def prefix_hashes(self, tokens: int) -> list[bytes]:
+        """One for each whole chunk of the first `tokens` tokens, as far as they are known."""
+
+    def with_tail(self, name: str, end: int) -> list[bytes]:
+        """Those of a hand-off of `end` tokens, the last for its tail. Empty if it has none."""
+
+
+class EngineRequest(Protocol):
+    """A live view of one request."""
+
+    id: str
+    priority: int
+    native: Any  # the engine's own object, which only the engine's package reads
+
+    @property
+    def tokens(self) -> int:
+        """Of the prompt and the output so far."""
+
+    @property
+    def prompt_tokens(self) -> int: ...
+
+    @property
+    def output_tokens(self) -> int: ...
+
+    def tokens_on_device(self) -> int:
+        """The hit in the engine's own prefix cache."""
+
+    def block_tables(self) -> BlockTables: ...
+
+    def fingerprint(self) -> bytes:
+        """The same for this prompt in every namespace, to explain misses."""
+
+    def hasher(self, salt: bytes, chunk_tokens: int) -> PrefixHasher: ...
+
+
+class DeviceBlocks(Protocol):
+    """The engine reuses no block until each hold on it is released."""
+
+    def hold(self, blocks: Sequence[int]) -> None: ...
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """The earlier ones are evicted first."""
+
+
+class CacheEvents(Protocol):
+    """Hears which of this engine's chunks the node has."""
+
+    def stored(self, request: EngineRequest, prefix_hash: bytes, tokens: range) -> None: ...
+
+    def removed(self, prefix_hashes: list[bytes]) -> None: ...
+
+    def all_removed(self) -> None: ...

@@ -1,0 +1,193 @@
+"""Keeps a ticket open on the server for each request, and its latest result at hand."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from kvtier import protocol
+from kvtier.engine.identity.namespace import new_epoch
+from kvtier.engine.scheduler.client import SchedulerClient
+from kvtier.engine.scheduler.interfaces import CacheEvents
+from kvtier.engine.scheduler.state import (
+    Access,
+    Decision,
+    Handoff,
+    HandoffRole,
+    KeyStatus,
+    Phase,
+    RequestState,
+    Ticket,
+)
+from kvtier.protocol import MAX_CHUNKS, MAX_OPEN, SchedulerHello, Source, keys
+from kvtier.protocol.client import Lost
+from kvtier.protocol.geometry import Geometry
+
+
+class ServerSession:
+    """It outlives its connections: on a new one, it opens every ticket again."""
+
+    def __init__(self, socket: str, hello: SchedulerHello, events: CacheEvents | None) -> None:
+        self.geometry = Geometry.fit(hello.groups, 1)  # until the server has named its chunk size
+        self._client = SchedulerClient(socket, hello)
+        self._hello = hello
+        self._salt = keys.digest(hello.namespace)
+        self._events = events
+        self._welcomed = False
+        self._numbers = itertools.count()
+        self._open: dict[int, RequestState] = {}
+        self._unopened: dict[RequestState, None] = {}  # in order of arrival
+
+    @property
+    def usable(self) -> bool:
+        return self._welcomed and self._client.usable
+
+    def new_ticket(self) -> Ticket:
+        return Ticket(next(self._numbers))
+
+    def open_ticket(self, state: RequestState) -> None:
+        """Now, or at the first poll that can."""
+        self._unopened[state] = None
+        self.poll()
+
+    def poll(self, expecting: bool = False) -> None:
+        for message in self._client.poll(expecting):
+            self._receive(message)
+        if self._unopened and self.usable and len(self._open) < MAX_OPEN:
+            self._open_tickets()
+
+    def result_can_come(self, state: RequestState) -> bool:
+        has_room = state.ticket.lookup is not None or len(self._open) < MAX_OPEN
+        return self._client.usable and has_room
+
+    def look_up(self, state: RequestState, on_device: int) -> None:
+        """Plan the request's prefetch, anew if it has been planned before."""
+        ticket = state.ticket
+        ticket.attempts += 1
+        ticket.asked_tokens = state.request.tokens
+        ticket.result = None
+        ticket.lookup = _lookup_for(state, self.geometry, on_device)
+        self._client.send(ticket.lookup)
+
+    def report_start(self, state: RequestState, tokens: dict[Source, int]) -> None:
+        ticket = state.ticket
+        ticket.asked_tokens = 0
+        if ticket.number in self._open:
+            declined = state.load.decision is Decision.RECOMPUTE
+            self._client.send(protocol.Started(ticket.number, tokens, declined))
+
+    def report_stall(self, seconds: float) -> None:
+        self._client.send(protocol.Stalled(seconds))
+
+    def close_ticket(self, state: RequestState) -> None:
+        number = state.ticket.number
+        self._unopened.pop(state, None)
+        if number in self._open:
+            del self._open[number]
+            completed = state.phase is Phase.COMPLETED
+            self._client.send(protocol.Close(number, state.request.output_tokens, completed))
+
+    def begin_private_epoch(self) -> None:
+        namespace = self._hello.namespace | {"epoch": new_epoch()}
+        self._hello = replace(self._hello, namespace=namespace)
+        self._salt = keys.digest(namespace)
+        self._client.restart(self._hello)
+        self.poll()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _receive(self, message: protocol.ToClient | Lost) -> None:
+        match message:
+            case protocol.LookupResult() if message.ticket in self._open:
+                ticket = self._open[message.ticket].ticket
+                if message.attempt == ticket.attempts:
+                    ticket.result = message
+            case protocol.Welcome():
+                self.geometry = Geometry.fit(self._hello.groups, message.chunk_size)
+                self._welcomed = True
+            case protocol.Removed() if self._events:
+                self._events.removed(message.prefix_hashes)
+            case Lost():
+                self._forget_connection()
+
+    def _open_tickets(self) -> None:
+        for state in list(self._unopened):
+            if len(self._open) == MAX_OPEN:
+                return
+            if state.adapter is None or not state.adapter.pending:
+                self._open_now(state)
+
+    def _open_now(self, state: RequestState) -> None:
+        ticket, salt = state.ticket, self._salt
+        if state.adapter is not None:
+            digest = state.adapter.digest
+            if digest is None:
+                ticket.keys = KeyStatus.UNKNOWN_ADAPTER
+            else:
+                salt += digest
+        ticket.hasher = state.request.hasher(salt, self.geometry.chunk_tokens)
+        ticket.openings += 1
+        del self._unopened[state]
+        self._open[ticket.number] = state
+        self.look_up(state, state.request.tokens_on_device() if _wants_hit(state) else 0)
+
+    def _forget_connection(self) -> None:
+        """The next server may have another chunk size, and has none of our tickets."""
+        self._welcomed = False
+        if self._events:
+            self._events.all_removed()
+        for state in self._open.values():
+            state.ticket.hasher = state.ticket.lookup = state.ticket.result = None
+        states = [*self._open.values(), *self._unopened]
+        self._unopened = {state: None for state in states if not state.finished}
+        self._open.clear()
+
+
+def _wants_hit(state: RequestState) -> bool:
+    return state.may(Access.LOAD) and state.phase is not Phase.RUNNING
+
+
+def _lookup_for(state: RequestState, geometry: Geometry, on_device: int) -> protocol.Lookup:
+    request, ticket, handoff = state.request, state.ticket, state.handoff
+    assert ticket.hasher is not None
+    most_chunks = MAX_CHUNKS // len(geometry.groups) - 1
+    tokens = min(request.tokens, most_chunks * geometry.chunk_tokens)
+    lookup = protocol.Lookup(
+        ticket.number,
+        ticket.hasher.prefix_hashes(tokens),
+        start=on_device // geometry.chunk_tokens,
+        limit=request.tokens,
+        priority=request.priority,
+        request_id=request.id[:512],
+        prompt_tokens=request.prompt_tokens,
+        attempt=ticket.attempts,
+    )
+    if lookup.prefix_hashes:
+        lookup.fingerprint = request.fingerprint()
+    if not geometry.all_full_attention:
+        # The engine must compute the last token. Only full attention can go on within a chunk.
+        lookup.limit -= 1
+    if _is_handing_off(state) and len(lookup.prefix_hashes) < most_chunks:
+        _add_handoff(lookup, handoff, ticket.hasher.with_tail(handoff.name, handoff.end))
+    if not _wants_hit(state):
+        lookup.limit = 0
+    return lookup
+
+
+def _is_handing_off(state: RequestState) -> bool:
+    """A prefiller's hand-off outlives a preemption. A decoder has had its own by then."""
+    if state.handoff.role is HandoffRole.DECODER:
+        return state.phase is Phase.WAITING
+    return state.handoff.role is HandoffRole.PREFILLER
+
+
+def _add_handoff(lookup: protocol.Lookup, handoff: Handoff, with_tail: list[bytes]) -> None:
+    if not with_tail:
+        return
+    lookup.prefix_hashes = with_tail
+    lookup.tail_end = handoff.end
+    if handoff.role is HandoffRole.PREFILLER:
+        lookup.offers = handoff.name
+        lookup.limit = handoff.end - 1  # its own tail does not exist yet
+    else:
+        lookup.awaits = handoff.name

@@ -1,0 +1,142 @@
+"""Orders stores, and keeps their blocks from being reused until every worker has copied them."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kvtier.engine.scheduler import block_tables
+from kvtier.engine.scheduler.block_tables import NULL_BLOCK, SavedState
+from kvtier.engine.scheduler.interfaces import CacheEvents, DeviceBlocks
+from kvtier.engine.scheduler.session import ServerSession
+from kvtier.engine.scheduler.state import Access, Phase, RequestState, TailStatus
+from kvtier.engine.transfer import ChunkCopy, Store
+from kvtier.protocol import MAX_CHUNKS, MAX_OPEN, SKIP
+
+
+@dataclass
+class _PendingStore:
+    state: RequestState
+    blocks: list[int]
+    tokens: dict[bytes, range]  # by prefix hash, for the events
+    workers_left: int
+    failed: bool = False
+
+
+class Stores:
+    def __init__(
+        self, session: ServerSession, blocks: DeviceBlocks, workers: int, events: CacheEvents | None
+    ) -> None:
+        self.pending: dict[int, _PendingStore] = {}  # by job
+        self._session = session
+        self._blocks = blocks
+        self._workers = workers
+        self._events = events
+        self._numbers = itertools.count()
+        self._new: list[Store] = []
+
+    @property
+    def will_free_blocks(self) -> bool:
+        """Whether a store holds blocks that its request has given up."""
+        return any(store.state.phase is not Phase.RUNNING for store in self.pending.values())
+
+    def request_started(self, state: RequestState, cached: int) -> None:
+        """The server may lack some of what the request found cached."""
+        state.store.ordered_to = state.store.backfill_to = cached
+
+    def order(self, state: RequestState, computed: int, saved: Sequence[SavedState] = ()) -> None:
+        """Store what is new among the first `computed` tokens."""
+        ticket, store, geometry = state.ticket, state.store, self._session.geometry
+        if ticket.hasher is None or ticket.lookup is None or not self._can_store(state):
+            return
+        if store.opening != ticket.openings:  # a new server may lack all that came before
+            store.opening = ticket.openings
+            store.backfill_to = store.ordered_to
+        size = geometry.chunk_tokens
+        has_new_chunk = computed // size > store.ordered_to // size
+        backfill_due = store.backfill_to > 0 and ticket.result is not None
+        tail_due = _is_tail_due(state, computed)
+        if not (has_new_chunk or backfill_due or tail_due or saved):
+            return
+
+        most_chunks = MAX_CHUNKS // len(geometry.groups) - 2
+        prefix_hashes = ticket.hasher.prefix_hashes(min(computed, most_chunks * size))
+        positions = _take_positions(state, len(prefix_hashes), size)
+        tables = state.request.block_tables()
+        chunks = block_tables.to_store(geometry, prefix_hashes, tables, positions)
+        chunks += block_tables.saved_states(geometry, prefix_hashes, saved)
+        if tail_due:
+            lookup = ticket.lookup
+            chunks += block_tables.tail(geometry, lookup.prefix_hashes, tables, lookup.tail_end)
+            store.tail = TailStatus.ORDERED
+        if chunks:
+            tokens = {prefix_hashes[n]: range(n * size, (n + 1) * size) for n in positions}
+            self._add(state, chunks, tokens)
+
+    def take_new(self) -> list[Store]:
+        stores, self._new = self._new, []
+        return stores
+
+    def reported(self, job: int, workers: int, failed: bool) -> None:
+        """So many more workers have ended this store."""
+        store = self.pending[job]
+        store.workers_left -= workers
+        if failed:
+            store.failed = True
+        if not store.workers_left:
+            self._end(self.pending.pop(job))
+
+    def request_finished(self, state: RequestState) -> None:
+        """It is about to free its blocks. Its ticket closes after its last store."""
+        if not state.store.pending:
+            self._session.close_ticket(state)
+            return
+        # Freed later than its head, a prefix's tail would also be evicted later.
+        for table in state.request.block_tables():
+            state.store.held_blocks += self._hold(reversed(table))
+
+    def _can_store(self, state: RequestState) -> bool:
+        return self._session.usable and len(self.pending) < MAX_OPEN and state.may(Access.STORE)
+
+    def _add(
+        self, state: RequestState, chunks: list[ChunkCopy], tokens: dict[bytes, range]
+    ) -> None:
+        job = next(self._numbers)
+        blocks = self._hold(block for chunk in chunks for block in chunk.blocks)
+        self.pending[job] = _PendingStore(state, blocks[::-1], tokens, self._workers)
+        self._new.append(Store(job, state.ticket.number, chunks))
+        state.store.pending += 1
+
+    def _hold(self, blocks: Iterable[int]) -> list[int]:
+        held = [block for block in blocks if block not in (SKIP, NULL_BLOCK)]
+        self._blocks.hold(held)
+        return held
+
+    def _end(self, store: _PendingStore) -> None:
+        state = store.state
+        self._blocks.release(store.blocks)
+        if self._events and not store.failed and self._session.usable:
+            for prefix_hash, tokens in store.tokens.items():
+                self._events.stored(state.request, prefix_hash, tokens)
+        state.store.pending -= 1
+        if state.finished and not state.store.pending:
+            self._blocks.release(state.store.held_blocks)
+            self._session.close_ticket(state)
+
+
+def _is_tail_due(state: RequestState, computed: int) -> bool:
+    lookup = state.ticket.lookup
+    if lookup is None or not lookup.offers:
+        return False
+    return computed >= lookup.tail_end and state.store.tail is TailStatus.UNSTORED
+
+
+def _take_positions(state: RequestState, whole_chunks: int, chunk_tokens: int) -> list[int]:
+    """The chunks to store: those that were cached but that the server lacks, then the new."""
+    store, result = state.store, state.ticket.result
+    positions: list[int] = []
+    if store.backfill_to and result is not None:
+        positions += range(result.stored, min(store.backfill_to // chunk_tokens, whole_chunks))
+        store.backfill_to = 0
+    positions += range(store.ordered_to // chunk_tokens, whole_chunks)
+    store.ordered_to = max(store.ordered_to, whole_chunks * chunk_tokens)
+    return positions

@@ -1,0 +1,146 @@
+"""Follows each request from its arrival to its last store. The methods are in that order."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from kvtier.engine.identity.adapters import AdapterIdentity
+from kvtier.engine.scheduler.block_tables import SavedState
+from kvtier.engine.scheduler.interfaces import BlockTables, CacheEvents, DeviceBlocks, EngineRequest
+from kvtier.engine.scheduler.loads import Loads
+from kvtier.engine.scheduler.prefill_speed import PrefillSpeed
+from kvtier.engine.scheduler.session import ServerSession
+from kvtier.engine.scheduler.stalls import StallTimer
+from kvtier.engine.scheduler.state import Access, Handoff, LoadStatus, Phase, RequestState
+from kvtier.engine.scheduler.stores import Stores
+from kvtier.engine.transfer import Load, Store
+from kvtier.protocol import SchedulerHello, Source
+
+log = logging.getLogger(__name__)
+
+_STALL_REPORT_SECONDS = 0.1
+
+
+class RequestTracker:
+    """All of it runs on the engine's loop, so none of it waits."""
+
+    def __init__(
+        self, socket: str, hello: SchedulerHello, blocks: DeviceBlocks, events: CacheEvents | None
+    ) -> None:
+        self.requests: dict[str, RequestState] = {}  # those that have not finished, by id
+        self.speed = PrefillSpeed()
+        self.session = ServerSession(socket, hello, events)
+        self.loads = Loads(self.session, self.speed)
+        self.stores = Stores(self.session, blocks, hello.shards, events)
+        self._stalls = StallTimer(self.speed)
+        self._prompt_tokens: Counter[Source] = Counter()
+        self._batch_size = 0
+        self._awaiting_result = False  # in this step, a request does
+
+    def arrive(
+        self,
+        request: EngineRequest,
+        access: Access,
+        handoff: Handoff,
+        adapter: AdapterIdentity | None,
+    ) -> RequestState:
+        """Its lookup goes out at once, so that the prefetch runs while it queues."""
+        state = RequestState(request, access, handoff, adapter, self.session.new_ticket())
+        self.requests[request.id] = state
+        self.session.open_ticket(state)
+        return state
+
+    def plan_load(self, state: RequestState, on_device: int) -> int | None:
+        """How many tokens beyond the device's own to load. None: ask again in the next step."""
+        self.session.poll(expecting=True)
+        self.preempt(state)  # the engine asks only about requests that are not running
+        tokens = self.loads.plan(state, on_device, self._batch_size)
+        if tokens is None:
+            self._awaiting_result = True
+        return tokens
+
+    def order_load(self, state: RequestState, tables: BlockTables) -> None:
+        self.loads.order(state, tables)
+
+    def begin_step(self) -> None:
+        self.session.poll(expecting=bool(self.stores.pending))
+
+    def start(self, state: RequestState, cached: int, on_device: int) -> None:
+        """It computes its first step, or the first since it was preempted, after `cached` tokens.
+
+        `on_device` of those were the device's own hit.
+        """
+        tokens: dict[Source, int] = {}
+        if state.phase is Phase.WAITING:
+            tokens = _sources(state, cached, on_device)
+        self._prompt_tokens.update(tokens)
+        state.phase = Phase.RUNNING
+        self.session.report_start(state, tokens)
+        self.loads.request_started(state)
+        self.stores.request_started(state, cached)
+
+    def compute(self, state: RequestState, computed: int, saved: Sequence[SavedState] = ()) -> None:
+        """After this step it has KV for `computed` tokens."""
+        self.stores.order(state, computed, saved)
+
+    def preempt(self, state: RequestState) -> None:
+        if state.phase is Phase.RUNNING:
+            state.phase = Phase.PREEMPTED
+
+    def stop_storing(self, state: RequestState) -> None:
+        """Its KV may not be what its keys stand for."""
+        state.access &= ~Access.STORE
+
+    def end_step(self, requests: int, tokens: int) -> tuple[dict[str, Load], list[Store]]:
+        """The step computes so many. Returns the transfers that go to the workers with it."""
+        self.speed.step_scheduled(tokens)
+        self._report_stalls(self._awaiting_result or bool(self.loads.under_way))
+        self._awaiting_result = False
+        self._batch_size = requests
+        return self.loads.take_new(), self.stores.take_new()
+
+    def finish(self, state: RequestState, phase: Phase, computed: int | None) -> None:
+        """It has KV for `computed` tokens, or None if that cannot be trusted."""
+        del self.requests[state.request.id]
+        was_running = state.phase is Phase.RUNNING
+        state.phase = phase
+        if was_running and computed is not None:
+            self.session.poll()
+            self.stores.order(state, computed)
+        self.stores.request_finished(state)
+
+    def take_prompt_tokens(self) -> dict[Source, int]:
+        """By source, since they were last taken."""
+        tokens = dict(self._prompt_tokens)
+        self._prompt_tokens.clear()
+        return tokens
+
+    def begin_private_epoch(self) -> None:
+        """The weights may have changed, and the other engines' KV is still good for them."""
+        log.warning("kvtier: the cache was reset, so this engine now shares no KV with others")
+        for state in self.requests.values():
+            if state.phase is Phase.RUNNING or state.load.status is LoadStatus.TRIED:
+                self.stop_storing(state)
+        self.session.begin_private_epoch()
+
+    def close(self) -> None:
+        self.session.close()
+
+    def _report_stalls(self, waiting_for_kv: bool) -> None:
+        self._stalls.step_scheduled(waiting_for_kv)
+        least = _STALL_REPORT_SECONDS if waiting_for_kv else 0
+        if self._stalls.seconds > least and self.session.usable:
+            self.session.report_stall(self._stalls.take())
+
+
+def _sources(state: RequestState, cached: int, on_device: int) -> dict[Source, int]:
+    tokens: dict[Source, int] = {
+        "device": on_device,
+        "computed": state.request.prompt_tokens - cached,
+    }
+    load = state.load
+    if load.status is LoadStatus.TRIED and load.plan is not None and cached > on_device:
+        tokens |= load.plan.sources(cached)
+    else:
+        tokens["handoff"] = cached - on_device  # another connector brought them
+    return {source: count for source, count in tokens.items() if count}

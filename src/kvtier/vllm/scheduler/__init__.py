@@ -1,0 +1,1 @@
+"""Translates vLLM's scheduler and its requests for `kvtier.engine.scheduler`."""

@@ -1,0 +1,56 @@
+"""vLLM's requests and its block pool, as `kvtier.engine` sees them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvtier.engine.scheduler.interfaces import BlockTables
+from kvtier.vllm import compat
+from kvtier.vllm.scheduler import hashes
+
+
+class VllmRequest:
+    def __init__(self, request: Any, manager: Any, hash_tokens: int, lookahead: int) -> None:
+        self.id: str = request.request_id
+        self.priority: int = request.priority
+        self.native = request
+        self._manager = manager
+        self._hash_tokens = hash_tokens
+        self._lookahead = lookahead
+
+    @property
+    def tokens(self) -> int:
+        return int(self.native.num_tokens)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return int(self.native.num_prompt_tokens)
+
+    @property
+    def output_tokens(self) -> int:
+        return int(self.native.num_output_tokens)
+
+    def tokens_on_device(self) -> int:
+        return compat.tokens_on_device(self._manager, self.native)
+
+    def block_tables(self) -> BlockTables:
+        tables: BlockTables = self._manager.get_block_ids(self.id)
+        return tables
+
+    def fingerprint(self) -> bytes:
+        return hashes.fingerprint(self.native)
+
+    def hasher(self, salt: bytes, chunk_tokens: int) -> hashes.VllmHasher:
+        return hashes.VllmHasher(
+            self.native, salt, chunk_tokens, self._hash_tokens, self._lookahead
+        )
+
+
+class VllmBlocks:
+    def __init__(self, block_pool: Any) -> None:
+        self._pool = block_pool
+
+    def hold(self, blocks: Sequence[int]) -> None:
+        self._pool.touch([self._pool.blocks[block] for block in blocks])
+
+    def release(self, blocks: Sequence[int]) -> None:
+        self._pool.free_blocks([self._pool.blocks[block] for block in blocks])

@@ -1,0 +1,174 @@
+"""The connector in the scheduler: tells a `RequestTracker` what vLLM does with each request."""
+
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+from vllm.v1.request import RequestStatus
+
+from kvtier.engine.identity.adapters import Adapters
+from kvtier.engine.scheduler.state import (
+    Access,
+    Handoff,
+    HandoffRole,
+    LoadStatus,
+    Phase,
+    RequestState,
+)
+from kvtier.engine.scheduler.tracker import RequestTracker
+from kvtier.protocol import SchedulerHello, Source
+from kvtier.settings import Settings
+from kvtier.vllm import compat, support
+from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id
+from kvtier.vllm.scheduler import handoff, namespace
+from kvtier.vllm.scheduler.events import Events
+from kvtier.vllm.scheduler.request import VllmBlocks, VllmRequest
+
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+class SchedulerSide:
+    """`alone` is false beside other connectors. Hand-offs are then theirs."""
+
+    def __init__(
+        self, settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any, alone: bool
+    ) -> None:
+        assert settings.socket is not None
+        hello = _hello(settings, vllm_config, kv_cache_config, manager)
+        _, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
+        self._lookahead = vllm_config.num_prefill_lookahead_tokens
+        self._config = vllm_config
+        self._manager = manager
+        self._alone = alone
+        self._recurrent = any(group.recurrent for group in hello.groups)
+        self._keep_partial_loads = len(hello.groups) == 1 and hello.groups[0].window is None
+        self._adapters = Adapters(settings.timeout)
+        self._blocks = VllmBlocks(manager.block_pool)
+        self._events = Events(self._hash_tokens) if hello.wants_removals else None
+        self.tracker = RequestTracker(settings.socket, hello, self._blocks, self._events)
+        if vllm_config.weight_transfer_config is not None:
+            # After an update, trainers often reset only the device's cache.
+            compat.on_device_reset(manager, self.tracker.begin_private_epoch)
+
+    def arrive(self, request: Any) -> None:
+        access, its_handoff = Access.FULL, Handoff()
+        if not support.is_cacheable(self._config, request):
+            access = Access.NONE
+        elif self._alone:
+            its_handoff = self._prepare_handoff(request)
+        elif handoff.is_decoder(request):
+            access = Access.STORE  # another connector brings its KV
+        lora, adapter = request.lora_request, None
+        if lora:
+            adapter = self._adapters.identify(lora.lora_int_id, lora.lora_path)
+        view = VllmRequest(request, self._manager, self._hash_tokens, self._lookahead)
+        self.tracker.arrive(view, access, its_handoff, adapter)
+
+    def may_load(self, request: Any) -> bool:
+        state, session = self.tracker.requests.get(request.request_id), self.tracker.session
+        if state is not None and not state.may_start_load:
+            return False
+        long_enough = request.num_tokens >= session.geometry.chunk_tokens
+        return session.usable and bool(long_enough or request.kv_transfer_params)
+
+    def plan_load(self, request: Any, on_device: int) -> int | None:
+        state = self.tracker.requests.get(request.request_id)
+        if state is None:
+            return 0
+        return self.tracker.plan_load(state, on_device)
+
+    def order_load(self, request: Any, blocks: Any) -> None:
+        self.tracker.order_load(self.tracker.requests[request.request_id], blocks.get_block_ids())
+
+    def load_sources(self, request: Any, tokens: int) -> dict[Source, int]:
+        plan = self.tracker.requests[request.request_id].load.plan
+        assert plan is not None
+        return plan.sources(plan.start + tokens)
+
+    def schedule(self, output: Any) -> ConnectorMetadata:
+        tracker, states = self.tracker, self.tracker.requests
+        tracker.begin_step()
+        for request_id in output.preempted_req_ids or ():
+            if request_id in states:
+                tracker.preempt(states[request_id])
+        saved = output.kv_connector_block_state.boundary_state_offloads
+        for request_id, scheduled in output.num_scheduled_tokens.items():
+            state = states.get(request_id)
+            if state is None:
+                continue
+            if state.phase is not Phase.RUNNING:
+                self._start(state, output.has_sync_kv_loads)
+            computed = state.request.native.num_computed_tokens + scheduled
+            tracker.compute(state, computed, saved.get(request_id, ()))
+        requests = len(output.num_scheduled_tokens)
+        loads, stores = tracker.end_step(requests, output.total_num_scheduled_tokens)
+        return ConnectorMetadata(loads, stores, self._keep_partial_loads)
+
+    def receive(self, output: Any) -> None:
+        self.tracker.loads.ended(output.finished_recving or ())
+        metadata: WorkerMetadata | None = output.kv_connector_worker_meta
+        if metadata is None:
+            return
+        for job, workers in metadata.ended_stores.items():
+            self.tracker.stores.reported(job, workers, job in metadata.failed_stores)
+        # A hung load may yet write its blocks, so nobody else gets them until it has ended.
+        self._blocks.hold(metadata.stuck_blocks)
+        self._blocks.release(metadata.unstuck_blocks)
+
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns the parameters for the decoder, if there is one."""
+        state = self.tracker.requests.get(request.request_id)
+        if state is None:
+            return None
+        phase = Phase.COMPLETED if request.status in _COMPLETED else Phase.ABORTED
+        self.tracker.finish(state, phase, _tokens_with_kv(request))
+        if state.handoff.role is HandoffRole.PREFILLER and phase is Phase.COMPLETED:
+            return handoff.params_for_decoder(state)
+        return None
+
+    def take_events(self) -> list[Any]:
+        return self._events.take() if self._events else []
+
+    def _prepare_handoff(self, request: Any) -> Handoff:
+        left_to_decoder = max(1, self._lookahead)
+        its_handoff = handoff.of_request(request, left_to_decoder)
+        if its_handoff.role is HandoffRole.PREFILLER and self._recurrent:
+            # Recurrent state cannot be wound back, so the prefiller must stop where it hands over.
+            compat.shorten_prompt(request, left_to_decoder, self._hash_tokens, self._config)
+        return its_handoff
+
+    def _start(self, state: RequestState, unchecked_loads: bool) -> None:
+        request = state.request.native
+        cached, stats = request.num_computed_tokens, request.prefill_stats
+        on_device = min(cached, stats.num_local_cached_tokens) if stats else cached
+        if stats and state.phase is Phase.WAITING and state.load.status is LoadStatus.TRIED:
+            # vLLM counted the load when it began, and it may have failed since.
+            stats.set(request.num_prompt_tokens, on_device, cached - on_device)
+        if unchecked_loads and cached:
+            # Another connector's load in this very step may yet turn out to have failed.
+            self.tracker.stop_storing(state)
+        self.tracker.start(state, cached, on_device)
+
+
+def _hello(
+    settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any
+) -> SchedulerHello:
+    transfer, events = vllm_config.kv_transfer_config, vllm_config.kv_events_config
+    groups = support.groups_of(vllm_config, kv_cache_config, manager)
+    return SchedulerHello(
+        engine=engine_id(vllm_config),
+        name=transfer.engine_id[:512],
+        model=str(vllm_config.model_config.served_model_name)[:512],
+        role=transfer.kv_role,
+        namespace=namespace.of_engine(vllm_config, settings.weights_id),
+        groups=groups,
+        shards=vllm_config.parallel_config.world_size,
+        wants_removals=bool(events and events.enable_kv_cache_events),
+    )
+
+
+def _tokens_with_kv(request: Any) -> int | None:
+    """Steps in flight may have guessed tokens, and the last token never gets KV."""
+    if request.status == RequestStatus.FINISHED_ERROR:
+        return None
+    computed = request.num_computed_tokens - request.num_in_flight_tokens
+    return int(min(computed, request.num_tokens - 1))

@@ -1,0 +1,1 @@
+"""Translates vLLM's workers and their tensors for `kvtier.engine.worker`."""
