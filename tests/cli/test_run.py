@@ -7,7 +7,7 @@ import pytest
 
 from kvtier.cli.run import wired
 from kvtier.errors import UserError
-from tests.support.servers import command, until
+from tests.support.servers import command, kvtier, until
 
 FLAG = "--kv-transfer-config"
 OURS = {
@@ -110,4 +110,6 @@ def test_a_launch_that_joined_a_standalone_server_waits_for_it_to_restart(lab):
         server.kill()
         print(file=process.stdin, flush=True)
         assert process.stdout.readline() == "STANDALONE\n"
+        second = kvtier("run", "--socket", lab.socket, "--ram", "4MiB", "--", "true")
+        assert second.returncode == 0 and "waiting for `kvtier serve`" in second.stderr
         assert "disk" in server.start().wait().status()["tiers"]

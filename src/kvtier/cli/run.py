@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import signal
 import uuid
@@ -9,10 +10,13 @@ import typer
 
 from kvtier.cli.flags import with_settings
 from kvtier.engine.autostart import with_socket
-from kvtier.engine.embedded import ServerKind, attach
+from kvtier.engine.embedded import ServerKind, attach, waiting_notice
 from kvtier.errors import UserError
+from kvtier.protocol.client import is_served
 from kvtier.settings import Settings, load_settings, to_environment
 from kvtier.tools.vllm_flags import CONNECTOR_FLAG, config_file_with, locate
+
+log = logging.getLogger(__name__)
 
 _OURS = {"kv_connector": "KVTierConnector", "kv_connector_module_path": "kvtier.vllm"}
 
@@ -31,6 +35,9 @@ def run(
     attachment.keep_across_exec()  # the connectors attach only once the model has loaded
     if attachment.kind is ServerKind.STANDALONE:
         settings = msgspec.structs.replace(settings, autostart=False)
+        assert settings.socket is not None
+        if not is_served(settings.socket):
+            log.warning("%s", waiting_notice(settings.socket))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         # Becoming vLLM leaves signals and the exit code exactly as they would be without us.

@@ -61,11 +61,7 @@ def attach(settings: Settings, last_seen: ServerKind | None = None) -> Attachmen
         connection = connect(path)
     except OSError:
         if _is_joined(path):
-            log.warning(
-                "kvtier: waiting for `kvtier serve` to come back at %r, as running engines do. "
-                "For a private server, set another socket.",
-                path,
-            )
+            log.warning("kvtier: %s", waiting_notice(path))
             return Attachment(ServerKind.STANDALONE, joined_lock=_lock_as_joined(path))
         if last_seen is ServerKind.UNKNOWN:
             return Attachment(ServerKind.UNKNOWN)
@@ -76,6 +72,13 @@ def attach(settings: Settings, last_seen: ServerKind | None = None) -> Attachmen
         connection.close()
         return Attachment(kind, joined_lock=_lock_as_joined(path))
     return Attachment(kind, connection)
+
+
+def waiting_notice(path: str) -> str:
+    return (
+        f"waiting for `kvtier serve` to come back at {path!r}, as running engines do. "
+        "For a private server, set another socket."
+    )
 
 
 class EmbeddedServer:
