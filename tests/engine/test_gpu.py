@@ -296,7 +296,7 @@ def test_locking_leaves_the_model_some_memory(make_kv, cost, locked):
     kv = make_kv()
     kv.gpu.free_bytes, kv.gpu.bytes_to_register = (200 if cost else 10) << 20, cost
     mapped = pool.MappedPool(-1, Welcome(b"", 1 << 16, 1 << 14, 256), kv.device)
-    mapped.lock(paced=False)
+    mapped.lock(throttled=False)
     assert len(kv.gpu.registered) == locked
 
 

@@ -21,7 +21,7 @@ from kvtier.protocol import SKIP
 BLOCKS = 9
 
 
-def views_of(name, layers, block_tokens, heads, head_size, dtype, parts, padding, seed):
+def views_of(name, layers, block_tokens, heads, head_size, dtype, splits, padding, seed):
     """vLLM's own views of one allocation, which is full of random bytes."""
     shape = {"num_kv_heads": heads, "head_size": head_size, "dtype": dtype}
     spec = FullAttentionSpec(block_tokens, **shape)
@@ -33,7 +33,7 @@ def views_of(name, layers, block_tokens, heads, head_size, dtype, parts, padding
     strides = (page * BLOCKS, page) if name[0] == "L" else (page, page * layers)
     tensor = KVCacheTensor(size, [str(n) for n in range(layers)], *strides)
     raw = torch.from_numpy(np.random.default_rng(seed).integers(-128, 127, size, np.int8))
-    kernel = block_tokens // parts
+    kernel = block_tokens // splits
     return raw, create_kv_cache_views(raw, spec, BLOCKS, KVCacheLayout[name], tensor, kernel)
 
 
@@ -55,7 +55,7 @@ def shapes(draw):
         "heads": draw(st.sampled_from([1, 2, 3])),  # one head stands for MLA
         "head_size": draw(st.sampled_from([1, 6, 64])),
         "dtype": draw(st.sampled_from([torch.uint8, torch.bfloat16, torch.float32])),
-        "parts": draw(st.sampled_from([1, 2, 4])) if name[0] == "L" and not padding else 1,
+        "splits": draw(st.sampled_from([1, 2, 4])) if name[0] == "L" and not padding else 1,
         "padding": padding,
     }
 
@@ -65,12 +65,12 @@ def shapes(draw):
 def test_blocks_arrive_whole_and_nothing_else_changes(shape, sources, targets, skipped):
     (_, old), (raw, new) = views_of(**shape, seed=1), views_of(**shape, seed=2)
     expected_raw, expected = views_of(**shape, seed=2)
-    sources, targets, parts = sources[:6], targets[:6], shape["parts"]
+    sources, targets, splits = sources[:6], targets[:6], shape["splits"]
     targets[skipped : skipped + 1] = [SKIP] * (skipped < 6)
     for source, target in zip(sources, targets, strict=True):
         for before, after in zip(old, expected, strict=True) if target != SKIP else ():
-            rows = before.view(torch.uint8)[source * parts : (source + 1) * parts]
-            after.view(torch.uint8)[target * parts : (target + 1) * parts] = rows
+            rows = before.view(torch.uint8)[source * splits : (source + 1) * splits]
+            after.view(torch.uint8)[target * splits : (target + 1) * splits] = rows
 
     slot = 3 * layout_of(old).block_bytes[0]
     pool = np.zeros(2 * slot + 7, np.uint8)

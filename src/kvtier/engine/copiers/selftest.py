@@ -33,8 +33,8 @@ class _Result(NamedTuple):
 def self_test(device: Device, layout: Layout, wanted: str, deadline: float) -> Choice:
     """`wanted` is a path's name or "auto". With no exact path it raises `CopyError`."""
     if wanted not in ("auto", *device.paths):
-        offered = " or ".join(("auto", *device.paths))
-        raise CopyError(f"{device.name} has no {wanted} path: set copy_path to {offered}")
+        choices = " or ".join(("auto", *device.paths))
+        raise CopyError(f"{device.name} has no {wanted} path: set copy_path to {choices}")
     sizes = sorted({pages.size for group in layout.groups for pages in group})
     if not sizes:
         return Choice({}, {}, "this shard holds no KV")
