@@ -13,7 +13,7 @@ from kvtier.engine.scheduler.state import Access, Handoff, Phase
 from kvtier.engine.scheduler.tracker import RequestTracker
 from kvtier.engine.worker.shard import open_shard
 from kvtier.protocol.geometry import Group
-from kvtier.tools.bench.stand_in import aligned_bytes, hashes_of
+from kvtier.tools.harness.stand_in import aligned_bytes, hashes_of
 from tests.support.servers import until
 
 BLOCK_BYTES = 4096

@@ -9,7 +9,7 @@ from kvtier.engine.copiers.base import CopyError
 from kvtier.engine.copiers.devices import device_for
 from kvtier.engine.layout import Pages
 from kvtier.engine.worker.shard import UncachedShard
-from kvtier.tools.bench.stand_in import StandIn
+from kvtier.tools.harness.stand_in import StandIn
 
 BLOCK_TOKENS = 16
 
