@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier import protocol
-from kvtier.core.core import Cache
-from kvtier.core.storage import Config
+from kvtier.core.cache import Cache
+from kvtier.core.config import Config
 from kvtier.protocol.geometry import Group
 from kvtier.protocol.wire import GREETING, MAGIC, Parser, frame
 from kvtier.server.connections import DECODER
@@ -53,4 +53,4 @@ def test_damaged_frames_raise_nothing_but_a_protocol_error(damage):
             cache.tick(1)
     for peer in (0, 1):
         cache.disconnect(peer, 2)
-    assert cache.storage.ram.pins == 0
+    assert cache.storage.holds.pins == 0

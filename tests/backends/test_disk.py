@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kvtier.backends.disk import Disk
 from kvtier.backends.record import HEADER_BYTES, header_for, is_intact
-from kvtier.core.io import ChunkRef, Outcome
+from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.protocol import keys
 

@@ -7,9 +7,9 @@ import time
 import tracemalloc
 from pathlib import Path
 
-from kvtier.core.chunk import Chunk, Visit
 from kvtier.core.eviction import Lru, Reuse
-from kvtier.core.sizing import Sizing
+from kvtier.core.eviction.base import Ranked, Visit
+from kvtier.core.stats.sizing import Sizing
 from kvtier.tools.simulate.replay import replay
 from kvtier.tools.simulate.trace import Request, read_trace
 from tests.core import traffic
@@ -64,7 +64,7 @@ def costs(ram: int, disk: int) -> None:
     ranking, _ = policy.ranking(ram), policy.ranking(disk)
     chains = [traffic.chain(rng.randrange(500), 500) for _ in range(1000)]
     for _ in range(ram):
-        ranking.add(Chunk(rng.randbytes(16), Visit(1000 * rng.random())))
+        ranking.add(Ranked(rng.randbytes(16), Visit(1000 * rng.random())))
     print(
         f"{ram:,} + {disk:,} chunks:",
         f"visit {microseconds(lambda now: policy.visit(chains[now], 1, now))},",

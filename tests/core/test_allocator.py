@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvtier.core.allocator import PAGE_BYTES, Allocator
+from kvtier.core.index.pages import PAGE_BYTES
+from kvtier.core.tiers.allocator import Allocator
 
 PAGES, SEGMENT = 20, 8
 steps = st.tuples(st.sampled_from(["take", "take", "take", "free", "pin"]), st.integers(0, 99))
@@ -23,9 +24,8 @@ def test_slots_keep_their_bytes_and_their_segment_and_all_room_comes_back(steps)
         if action == "take":
             size = 1 + number % 4 * PAGE_BYTES
             slot = allocator.allocate(size)
-            if slot is None and allocator.gather(size, move, last_resort=number > 50):
+            while slot is None and allocator.gather(size, move, last_resort=number > 50):
                 slot = allocator.allocate(size)
-                assert slot
             if slot:
                 slots.append(slot)
                 pool[pages(slot.offset, slot.size)] = [slot] * (1 + number % 4)

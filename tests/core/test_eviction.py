@@ -5,22 +5,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvtier.core.chunk import Chunk, Visit
 from kvtier.core.eviction import POLICIES
+from kvtier.core.eviction.base import Ranked, Visit
 from kvtier.core.eviction.curve import STAGE_ENDS, Curve, stage_of
 from kvtier.core.eviction.history import History
 from kvtier.core.eviction.lru import Lru
 from kvtier.core.eviction.reuse import Reuse
-from kvtier.tools.simulate.replay import Cache, Hits, replay
+from kvtier.tools.simulate.replay import Hits, Replay, replay
 from tests.core import traffic
 from tests.core.figures import NeverPromotes
 
 HALF_OF_CYCLE = 1200  # chunks
 
 
-def tails(count: int) -> list[Chunk]:
+def tails(count: int) -> list[Ranked]:
     rng = random.Random(0)
-    return [Chunk(rng.randbytes(24), Visit(float(-number))) for number in range(count)]
+    return [Ranked(rng.randbytes(24), Visit(float(-number))) for number in range(count)]
 
 
 class LearnsBackwards(Reuse):
@@ -89,7 +89,7 @@ def test_a_loop_is_learned_at_any_pace(gap):
 
 
 def test_reuse_follows_a_change_of_traffic():
-    cache, before = Cache(Reuse(), HALF_OF_CYCLE), traffic.zipf(2000)
+    cache, before = Replay(Reuse(), HALF_OF_CYCLE), traffic.zipf(2000)
     for request in before:
         cache.serve(request)
     for request in traffic.cycling(300):

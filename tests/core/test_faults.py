@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from kvtier import protocol
-from kvtier.core.io import Delete, Outcome, Probe, Read, Write
+from kvtier.core.tiers.ops import Outcome, Probe, Read, Wipe, Write
 from kvtier.protocol.geometry import Group
 from tests.support.engines import CHUNK, Engine, Request, on_disk
 from tests.support.world import World
@@ -14,7 +14,7 @@ A, B, C, D = (letter * 6 for letter in "abcd")
 
 
 def missed(world):
-    return world.cache.ledger.stories[-1].missed
+    return world.cache.stats.traces[-1].missed
 
 
 def file_of(world, key):
@@ -81,7 +81,7 @@ def test_nothing_that_was_cleared_comes_back(during):
     world.run()
     request.close()
     world.check_nothing_leaked()
-    assert (world.cache.storage.index.chunks, world.disks) == ({}, [{}])
+    assert (list(world.index), world.disks) == ([], [{}])
 
 
 @pytest.mark.fault(4)
@@ -104,7 +104,7 @@ def test_a_file_deleted_after_the_lookup_fails_one_load_at_once():
     (job,) = request.load()
     world.run()
     assert job.failed
-    assert engine.ask(A).found.hit == 4
+    assert engine.ask(A).result.hit == 4
 
 
 @pytest.mark.fault(4)
@@ -120,7 +120,7 @@ def test_a_read_that_never_returns_costs_one_deadline_while_ram_hits_go_on():
     assert job.failed
     stuck.close()
     assert engine.serve(A).loaded == 0
-    assert world.cache.storage.ram.pins == 6
+    assert world.cache.storage.holds.pins == 6
     world.check_nothing_leaked()
 
 
@@ -132,17 +132,17 @@ def test_a_hung_remote_lookup_costs_a_fifth_of_the_timeout_or_a_second_once(time
     world.hangs = lambda op: isinstance(op, Probe)
     first = engine.ask(A)
     world.run(deadline - 0.2)
-    assert first.found is None
+    assert first.result is None
     world.run(0.4)
-    assert first.found.hit == 0
-    assert engine.ask(B).found.hit == 0
+    assert first.result.hit == 0
+    assert engine.ask(B).result.hit == 0
 
 
 @pytest.mark.fault(6)
 def test_a_thousand_cancels_leave_nothing_behind():
     world = World(pages=20)
     engine = on_disk(Engine(world, shards=2), A, B, C, D)
-    baseline = set(world.cache.storage.index.chunks)
+    baseline = set(world.index)
     stages = itertools.cycle(["queued", "prefetching", "loading", "offering", "awaiting"])
     for batch in range(100):
         world.hangs = lambda op, slow=batch % 2: slow
@@ -160,7 +160,7 @@ def test_a_thousand_cancels_leave_nothing_behind():
         world.run()
     assert not world.cache.tickets.handoffs.leases
     world.check_nothing_leaked()
-    assert set(world.cache.storage.index.chunks) == baseline
+    assert set(world.index) == baseline
 
 
 @pytest.mark.fault(7)
@@ -168,13 +168,16 @@ def test_a_slow_disk_is_known_before_the_first_request_and_queues_add_up():
     world = World()
     on_disk(Engine(world), A, B).die()
     world.restart()
-    world.now += 2  # the two reads that measure it take a second each
+    world.hangs = lambda op: isinstance(op, Read)
     engine = Engine(world)
+    world.run()
+    world.now += 2  # the two reads that measure it take a second each
+    world.hangs = lambda op: False
     world.run()
     world.hangs = lambda op: True
     first, second = Request(engine, A), Request(engine, B)
     world.run()
-    assert (first.found.wait, second.found.wait) == pytest.approx((6, 12))
+    assert (first.result.wait, second.result.wait) == pytest.approx((6, 12))
 
 
 @pytest.mark.fault(7)
@@ -202,7 +205,7 @@ def test_conversations_cycling_through_twice_the_ram_still_hit_it():
 def test_files_that_could_not_be_deleted_go_when_the_disk_is_back():
     world = World()
     on_disk(Engine(world), A)
-    world.outcome = lambda op: Outcome.ERROR if isinstance(op, Delete | Write) else Outcome.OK
+    world.outcome = lambda op: Outcome.ERROR if isinstance(op, Wipe | Write) else Outcome.OK
     world.clear()
     world.run(10)
     assert len(world.disks[0]) == 6
@@ -233,7 +236,7 @@ def test_a_miss_across_namespaces_names_the_field_that_differs():
     Engine(world).serve(A)
     Engine(world, "second", model="other weights").serve(A)
     assert missed(world) == {"another namespace": 6 * CHUNK + 1}
-    assert world.cache.ledger.stories[-1].differing_fields == ["weights"]
+    assert world.cache.stats.traces[-1].differing_fields == ["weights"]
 
 
 def test_each_miss_has_its_reason():
@@ -260,7 +263,7 @@ def test_a_request_that_resumes_is_counted_once():
     request.look_up()
     request.begin()
     world.run()
-    assert sum(world.cache.ledger.account("engine").tokens.values()) == request.tokens
+    assert sum(world.cache.stats.of_engine("engine").tokens.values()) == request.tokens
 
 
 @pytest.mark.fault(13)

@@ -1,6 +1,6 @@
 import pytest
 
-from kvtier.core.handoffs import LEASE_SECONDS
+from kvtier.core.requests.handoffs import LEASE_SECONDS
 from tests.support.engines import FULL, RECURRENT, WINDOW, Engine
 from tests.support.world import World
 
@@ -24,7 +24,7 @@ def test_whole_chunks_stay_as_cache_and_the_tail_goes():
     world, prefiller, decoder = engines()
     prefiller.serve(PROMPT, offers="1")
     decoder.serve(PROMPT, awaits="1")
-    assert world.cache.storage.index.ram.count == 4
+    assert world.cache.storage.index.ram.chunks == 4
     assert prefiller.serve(PROMPT + "f").loaded == 4
 
 
@@ -39,10 +39,10 @@ def test_a_decoder_that_comes_early_is_answered_when_the_last_chunk_lands():
     world, prefiller, decoder = engines()
     producer = prefiller.ask(PROMPT, offers="1")
     consumer = decoder.ask(PROMPT, awaits="1")
-    assert consumer.found is None
+    assert consumer.result is None
     producer.store()
     world.run()
-    assert consumer.found.hit == 5
+    assert consumer.result.hit == 5
 
 
 @pytest.mark.parametrize(("seconds", "hit"), [(LEASE_SECONDS - 1, 5), (LEASE_SECONDS + 1, 0)])
@@ -74,7 +74,7 @@ def test_a_frozen_prefiller_holds_the_decoder_only_until_the_deadline():
     consumer = decoder.ask(PROMPT, awaits="1")
     world.run(world.config.timeout + 0.1)
     assert consumer.finish().loaded == 0
-    assert world.cache.ledger.stories[-1].missed == {"too late": consumer.tokens}
+    assert world.cache.stats.traces[-1].missed == {"too late": consumer.tokens}
 
 
 def test_a_hand_off_larger_than_the_pool_gives_its_start():

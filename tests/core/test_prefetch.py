@@ -4,7 +4,7 @@ import string
 
 import pytest
 
-from kvtier.core.io import Read
+from kvtier.core.tiers.ops import Read
 from kvtier.protocol import DISK, RAM
 from tests.support.engines import FULL, RECURRENT, WINDOW, Engine, Request, on_disk
 from tests.support.world import World
@@ -31,16 +31,16 @@ def test_reads_start_at_arrival_in_queue_order_and_stop_at_the_budget(world, eng
     requests = [Request(engine, prompt) for prompt in (C, A, B, D)]
     world.run(0.1)
     assert world.reads == engine.keys(C) + engine.keys(A) + engine.keys(B)[:2]
-    assert [(r.found.hit, r.found.ready) for r in requests] == [(6, 6), (6, 6), (6, 2), (6, 0)]
-    assert world.cache.storage.ram.pins == 0
+    assert [(r.result.hit, r.result.ready) for r in requests] == [(6, 6), (6, 6), (6, 2), (6, 0)]
+    assert world.cache.storage.holds.pins == 0
 
 
 def test_a_prefetched_chunk_counts_for_the_tier_it_was_in_at_arrival(world, engine):
     engine.serve(A[:2])
     request = engine.ask(A)
     world.run(0.1)
-    assert (request.found.ready, request.found.wait) == (6, 0)
-    assert list(request.found.tiers) == [RAM] * 2 + [DISK] * 4
+    assert (request.result.ready, request.result.wait) == (6, 0)
+    assert list(request.result.tiers) == [RAM] * 2 + [DISK] * 4
 
 
 def test_a_lower_priority_number_is_read_first(world, engine):
@@ -60,13 +60,13 @@ def test_an_aborted_request_passes_its_share_on_and_counts_as_wasted(world, engi
     first.close(completed=False)
     world.run()
     assert world.reads == engine.keys(A) + engine.keys(B) + engine.keys(C)
-    assert world.cache.ledger.prefetches["wasted"] == 6
+    assert world.cache.stats.prefetches["wasted"] == 6
 
 
 def test_prefetches_count_as_on_time_or_late(world, engine):
     requests = [engine.ask(prompt) for prompt in (A, B, C)]
     requests[2].finish()
-    assert world.cache.ledger.prefetches == {"on_time": 2, "late": 4, "wasted": 0}
+    assert world.cache.stats.prefetches == {"on_time": 2, "late": 4, "wasted": 0}
 
 
 def test_a_long_queue_on_one_engine_does_not_hold_another_back(world, engine):
@@ -74,14 +74,14 @@ def test_a_long_queue_on_one_engine_does_not_hold_another_back(world, engine):
         engine.ask(prompt)
     latecomer = Engine(world, "second").ask(E)
     world.run(0.1)
-    assert latecomer.found.ready == 6
+    assert latecomer.result.ready == 6
 
 
 def test_stores_go_on_while_prefetches_fill_their_budget(world, engine):
     for prompt in (A, B, C, D, E):
         engine.ask(prompt)
     assert all(job.whole for job in engine.serve(string.digits * 2).stores)
-    assert engine.ask(string.digits * 2).found.hit == 20
+    assert engine.ask(string.digits * 2).result.hit == 20
 
 
 def test_waiting_prefixes_are_safe_from_disk_eviction():
@@ -90,7 +90,7 @@ def test_waiting_prefixes_are_safe_from_disk_eviction():
     waiting = [engine.ask(prompt) for prompt in (A, B)]
     for prompt in (D, E, "f" * 6):
         engine.serve(prompt)
-    assert world.cache.ledger.evictions["disk"] >= 12
+    assert world.cache.storage.disks.evictions >= 12
     assert [request.finish().loaded for request in waiting] == [6, 6]
 
 
@@ -144,7 +144,7 @@ def test_a_recurrent_hit_ends_where_its_state_was_saved(world):
 @pytest.mark.fault(3)
 def test_two_layouts_of_equal_size_never_mix(world):
     Engine(world, groups=(FULL, WINDOW)).serve(A)
-    assert Engine(world, "second", groups=(WINDOW, FULL)).ask(A).found.hit == 0
+    assert Engine(world, "second", groups=(WINDOW, FULL)).ask(A).result.hit == 0
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1), (2, 3)])
@@ -156,7 +156,7 @@ def test_a_new_model_gets_all_the_memory_that_another_left(before, after):
     prompts = string.ascii_letters[: 48 // after - 1]
     for prompt in prompts:
         new.serve(prompt, seconds=0.05)
-    assert [new.ask(prompt).found.hit for prompt in prompts] == [1] * len(prompts)
+    assert [new.ask(prompt).result.hit for prompt in prompts] == [1] * len(prompts)
 
 
 def test_small_chunks_staged_all_over_the_pool_do_not_shut_large_ones_out():
@@ -177,4 +177,4 @@ def test_a_waiting_request_hears_when_its_only_copy_is_evicted():
     _, second = engine.ask("a" * 5), engine.ask("b" * 5)
     engine.serve("c" * 3, seconds=0.1)
     world.run(0.1)
-    assert second.found.hit == second.finish().loaded == 2
+    assert second.result.hit == second.finish().loaded == 2

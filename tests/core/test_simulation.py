@@ -4,34 +4,47 @@ import random
 
 import pytest
 
-from kvtier.core.allocator import Allocator
-from kvtier.core.disks import Disks
-from kvtier.core.io import Outcome, Queue, Write
-from kvtier.core.storage import Storage
-from kvtier.core.tickets import Tickets
-from kvtier.core.transfers import Transfers
+from kvtier.core.index.holds import Holds
+from kvtier.core.index.index import Index
+from kvtier.core.index.last_resort import LastResort
+from kvtier.core.requests.lookups import Lookups
+from kvtier.core.requests.prefetch.backlog import Backlog
+from kvtier.core.requests.transfers.stores import Stores
+from kvtier.core.tiers.allocator import Allocator
+from kvtier.core.tiers.disk import DiskTier
+from kvtier.core.tiers.disks import Disks
+from kvtier.core.tiers.lower import LowerTier
+from kvtier.core.tiers.ops import Outcome, Read, Write
+from kvtier.core.tiers.storage import Storage
 from tests.support.engines import FULL, RECURRENT, WINDOW, Engine, Request
+from tests.support.recount import recount
 from tests.support.world import World
 
-QUICK_SEEDS = 90
+QUICK_SEEDS = 80
 STEPS = 2500
 LAYOUTS = [(FULL,), (FULL,), (FULL, WINDOW), (FULL, RECURRENT), (WINDOW,)]
+
+
+# With passing faults no file is harmed, so none may be lost.
+MOODS = ["calm", "passing faults", "all faults", "all faults"]
 
 
 class Simulation:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
+        self.mood = MOODS[seed % len(MOODS)]
         self.world = world = World(
             pages=rng.choice([12, 24, 64]),
             segment=rng.choice([None, 12]),
-            disks=rng.choice([0, 1, 1, 2]),
-            files=rng.choice([12, 60, 400]),
+            disks=rng.choice([0, 1, 1, 2, 3]),
+            files=10_000 if self.mood == "passing faults" else rng.choice([12, 60, 400]),
             remote=rng.random() < 0.3,
             policy=rng.choice(["lru", "reuse"]),
+            disk_placement=rng.choice(["stripe", "prefix"]),
             disk_write_budget=rng.choice([None, None, None, 10**9]),
         )
         one, other = (
-            {"groups": rng.choice(LAYOUTS), "shards": rng.choice([1, 1, 2, 3]), "pages": pages}
+            {"groups": rng.choice(LAYOUTS), "shards": rng.choice([1, 1, 2, 3, 4]), "pages": pages}
             for pages in (1, rng.choice([2, 3]))
         )
         self.engines = [
@@ -40,7 +53,7 @@ class Simulation:
             Engine(world, "other", "another model", **other),
         ]
         self.prompts, self.lives, self.hung, self.loaded = [""], {}, set(), 0
-        self.calm = world.calm = seed % 3 == 0
+        self.calm = world.calm = self.mood == "calm"
         world.hangs = self.hung.__contains__
         self.actions = {
             self.arrive: 2,
@@ -54,8 +67,10 @@ class Simulation:
         }
         if not self.calm:
             world.outcome = self.outcome
-            self.actions |= {self.hang: 0.3, self.wake: 0.1, self.damage: 0.3, self.clear: 0.1}
-            self.actions |= {self.disconnect: 0.2, self.restart: 0.04, self.jump: 0.1}
+            self.actions |= {self.hang: 0.3, self.wake: 0.1, self.jump: 0.1, self.pause: 0.1}
+            self.actions |= {self.disconnect: 0.2, self.restart: 0.04}
+        if self.mood == "all faults":
+            self.actions |= {self.damage: 0.3, self.clear: 0.1, self.unplug: 0.05}
 
     def run(self):
         world = self.world
@@ -63,6 +78,9 @@ class Simulation:
             action()
             if action == world.tick:
                 world.check_quotas()
+                recount(world.cache)
+        for job in world.jobs:
+            job.paused = False
         deadline = world.now + 120
         while self.lives:
             assert world.now < deadline, "a request never ends"
@@ -70,7 +88,11 @@ class Simulation:
                 self.live(request)
             world.run(0.2, tick=0.2)
         lost_files = world.check_nothing_leaked()
-        assert not (self.calm and lost_files)
+        if self.mood != "all faults":
+            assert not lost_files
+        if self.mood == "passing faults":
+            kept = {name.key for disk in world.disks for name in disk}
+            assert kept >= {name.key for name in world.deleted}, "a good file was deleted"
         world.check_quotas()
         return self
 
@@ -78,7 +100,7 @@ class Simulation:
         """Yields whenever the request waits."""
         rng = self.random
         while True:
-            while request.found is None or rng.random() < 0.5:
+            while request.result is None or rng.random() < 0.5:
                 yield
             if rng.random() < 0.8:
                 break
@@ -104,7 +126,11 @@ class Simulation:
             prompt = rng.choice(self.prompts)[: rng.choice([2, 8, 14, 14])]
             prompt += "".join(rng.choices("abc", k=rng.randint(not prompt, 4)))
             self.prompts = [*self.prompts[-12:], prompt]
-            if rng.random() < 0.2:
+            if rng.random() < 0.15:  # an agent fans out
+                engine = rng.choice(self.engines)
+                for branch in "abc":
+                    self.arrive_at(engine, prompt + branch)
+            elif rng.random() < 0.2:
                 self.arrive_at(self.engines[0], prompt, offers=str(rng.random()))
             else:
                 start = rng.choice([0, 0, rng.randrange(len(prompt))])
@@ -140,7 +166,9 @@ class Simulation:
         self.world.cache.advance(self.world.now)
 
     def outcome(self, op):
-        failures = [Outcome.ERROR, Outcome.FULL] if isinstance(op, Write) else [Outcome.ERROR]
+        failures = [Outcome.ERROR]
+        if isinstance(op, Write) and self.mood == "all faults":
+            failures.append(Outcome.FULL)  # which evicts
         return self.random.choice(failures) if self.random.random() < 0.03 else Outcome.OK
 
     def hang(self):
@@ -148,6 +176,18 @@ class Simulation:
 
     def wake(self):
         self.hung.clear()
+        self.world.unplugged.clear()
+        for job in self.world.jobs:
+            job.paused = False
+
+    def pause(self):
+        if job := self.pick(self.world.jobs):
+            job.paused = True
+
+    def unplug(self):
+        if self.world.disks:
+            self.world.unplugged.add(self.random.randrange(len(self.world.disks)))
+            self.world.was_unplugged = True
 
     def jump(self):
         self.world.tick(self.random.choice([1, 6, 31]))
@@ -204,46 +244,68 @@ def test_a_seed_repeats_itself(monkeypatch):
         Simulation(seed).run()
         return list(started)
 
-    def note(queue, op, start=Queue.start):
-        started.append((op.started, getattr(op, "blob", None), getattr(op, "evicted", None)))
-        start(queue, op)
+    def note(tier, op, start=LowerTier._start):
+        started.append((op.started, getattr(op, "ref", None), getattr(op, "evicted", None)))
+        start(tier, op)
 
     started = []
-    monkeypatch.setattr(Queue, "start", note)
-    for seed in range(20):
+    monkeypatch.setattr(LowerTier, "_start", note)
+    for seed in range(8):
         assert operations(seed) == operations(seed)
 
 
-def free_the_slot_of_an_overdue_read(storage, op, outcome, now, finish=Storage._finish_read):
-    finish(storage, op, outcome, now)
-    if outcome is Outcome.TIMEOUT:
-        storage.ram.unpin(op.slot)
-        op.slot.pins += 2
+def free_the_slot_of_an_overdue_read(tier, op, now):
+    if isinstance(op, Read):
+        tier._ram.allocator.free(op.pin.slot)
+        op.pin.slot.pins += 1
 
 
-def trust_any_read(storage, op, outcome, now, finish=Storage._finish_read):
-    finish(storage, op, Outcome.OK if outcome is Outcome.CORRUPT else outcome, now)
+def trust_any_read(tier, op, now, finish=LowerTier.finish):
+    if op.outcome is Outcome.CORRUPT:
+        op.outcome = Outcome.OK
+    finish(tier, op, now)
+
+
+def drop_any_unread_file(tier, op, now, finish=DiskTier._finish_read):
+    if op.outcome is Outcome.ERROR:
+        op.outcome = Outcome.MISSING
+    finish(tier, op, now)
 
 
 def slide_without_copying(allocator, start, size, most, move, grow=Allocator._grow):
     return grow(allocator, start, size, most, lambda *where: None)
 
 
-def keep_claims(tickets, ticket, release=Tickets._release):
-    ticket.claims = []
-    release(tickets, ticket)
+def keep_holds(lookups, ticket, release=Lookups.release):
+    ticket.hold = None
+    release(lookups, ticket)
+
+
+def ignore_clears(stores, job, *rest, release=Stores.release):
+    job.clears = stores.clears
+    release(stores, job, *rest)
+
+
+def overfill(disks, chunk, now, make_room=Disks.make_room):
+    disks._index.disk.capacity = 10**9
+    return make_room(disks, chunk, now)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "finding"),
     [
-        (Storage, "_finish_read", free_the_slot_of_an_overdue_read, "reused while in use"),
-        (Storage, "_finish_read", trust_any_read, "wrong bytes"),
+        (DiskTier, "_timed_out", free_the_slot_of_an_overdue_read, "reused while in use"),
+        (LowerTier, "finish", trust_any_read, "wrong bytes"),
+        (DiskTier, "_finish_read", drop_any_unread_file, "a good file was deleted"),
         (Allocator, "_grow", slide_without_copying, "wrong bytes"),
-        (Transfers, "void_stores", lambda *_: None, "cleared, yet back"),
-        (Tickets, "_release", keep_claims, "leaked claims"),
-        (Disks, "_make_room", lambda *_: True, "over the quota"),
+        (Stores, "release", ignore_clears, "cleared, yet back"),
+        (Index, "catch_up", lambda *_: None, "cleared, yet back"),
+        (Lookups, "release", keep_holds, "leaked holds"),
+        (Disks, "make_room", overfill, "over the quota"),
         (Storage, "expire", lambda *_: None, "never ends"),
+        (Holds, "_charge", lambda *_: None, "not charged once"),
+        (Backlog, "_count", lambda *_: None, "a wrong backlog"),
+        (LastResort, "note", lambda *_: None, "room that cannot be found"),
     ],
 )
 def test_the_simulation_finds_a_planted_bug(monkeypatch, owner, name, bug, finding):

@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from kvtier.core.eviction import POLICIES
-from kvtier.core.sizing import Sizing
+from kvtier.core.stats.sizing import Sizing
 from kvtier.tools.simulate.replay import replay
 from tests.core import traffic
 

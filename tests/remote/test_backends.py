@@ -8,8 +8,8 @@ import pytest
 import valkey
 
 from kvtier.backends.remote import open_remote
-from kvtier.core.io import ChunkRef, Outcome
-from kvtier.core.remote import probe_seconds
+from kvtier.core.tiers.lower import probe_seconds
+from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.settings import Settings
 from kvtier.tools.doctor import tiers as doctor
@@ -36,7 +36,7 @@ def exists(backend, refs):
 @on("valkey", "password", "tls", "cluster", "tls-cluster", "s3")
 def test_round_trip(store):
     backend = backend_of(store)
-    assert backend.probe([], 0) == set()
+    backend.check()
     refs, pool = written(backend, 4)
     assert exists(backend, refs) == {ref.key for ref in refs}
     other = memoryview(bytearray(len(pool)))
@@ -153,7 +153,7 @@ def test_reads_and_writes_follow_a_slot_that_has_moved(store):
     backend = backend_of(store)
     (ref,), pool = written(backend, 1, 10)
     reader, name = backend_of(store), name_of(store, ref.key)
-    reader.probe([], 0)
+    reader.check()
     backend.delete([ref])
     slot = store.clients[0].execute_command("CLUSTER", "KEYSLOT", name)
     target = store.clients[0 if slot > 8000 else 2]
@@ -171,7 +171,7 @@ def test_tls_checks_the_certificate_and_its_host(store):
     untrusted = store.url.partition("?")[0]
     for url in (untrusted, store.url.replace("127.0.0.1", "localhost")):
         with pytest.raises(valkey.ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
-            backend_of(store, url).probe([], 0)
+            backend_of(store, url).check()
     assert written(backend_of(store, untrusted + "?ssl_cert_reqs=none"), 1, 10)
 
 
@@ -195,7 +195,7 @@ def test_s3_takes_its_keys_from_the_shared_file_and_its_endpoint_from_a_variable
 @on("s3")
 def test_a_missing_bucket_is_an_error_and_not_a_miss(store):
     with pytest.raises(Exception, match="NoSuchBucket"):
-        backend_of(store, store.url.replace("bucket", "absent")).probe([], 0)
+        backend_of(store, store.url.replace("bucket", "absent")).check()
 
 
 @on("tls-cluster", "s3")

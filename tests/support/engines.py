@@ -4,7 +4,9 @@ import itertools
 from collections import deque
 
 from kvtier import protocol
-from kvtier.core.allocator import PAGE_BYTES
+from kvtier.core.index.entry import Chunk
+from kvtier.core.index.pages import PAGE_BYTES
+from kvtier.core.index.shards import bits
 from kvtier.protocol import keys
 from kvtier.protocol.geometry import Geometry, Group
 from tests.support.world import HANG_UP, Content
@@ -45,8 +47,10 @@ class Engine:
 
     def connect_lane(self, lane):
         groups = range(len(self.geometry.groups))
-        parts = tuple(protocol.GroupShard(self.part(g, lane[0]), self.block_bytes) for g in groups)
-        hello = protocol.WorkerHello(self.name, lane[0], parts)
+        shards = tuple(
+            protocol.GroupShard(self.shard_id(g, lane[0]), self.block_bytes) for g in groups
+        )
+        hello = protocol.WorkerHello(self.name, lane[0], shards)
         self.lanes[lane] = self.world.connect(hello, self._receive)
 
     def drop_lane(self, lane):
@@ -62,7 +66,7 @@ class Engine:
             self.drop_lane(lane)
         self.requests.clear()
 
-    def part(self, group=0, shard=0):
+    def shard_id(self, group=0, shard=0):
         layout = {"groups": repr(self.geometry.groups), "bytes": self.block_bytes}
         return keys.shard_id(layout | {"group": group, "shard": shard, "shards": self.shards})
 
@@ -71,7 +75,9 @@ class Engine:
         return [keys.prefix_hash(salt, prompt[: n + 1].encode()) for n in range(len(prompt))]
 
     def keys(self, prompt, group=0, shard=0):
-        return [prefix_hash + self.part(group, shard) for prefix_hash in self.prefix_hashes(prompt)]
+        return [
+            prefix_hash + self.shard_id(group, shard) for prefix_hash in self.prefix_hashes(prompt)
+        ]
 
     def ask(self, prompt, **fields):
         """Look a prompt up, and let the world run."""
@@ -87,7 +93,7 @@ class Engine:
         if isinstance(message, protocol.LookupResult):
             request = self.requests.get(message.ticket)
             if request and message.attempt == request.attempt:
-                request.found = message
+                request.result = message
         elif job := self.jobs.get(message.job):
             job.receive(message)
 
@@ -113,11 +119,11 @@ class Request:
         self.look_up(start)
 
     def look_up(self, start=0):
-        self.attempt, self.start, self.found = self.attempt + 1, start, None
+        self.attempt, self.start, self.result = self.attempt + 1, start, None
         self._tell(protocol.Lookup, self.prefix_hashes, start, attempt=self.attempt, **self.fields)
 
     def load(self, **fields):
-        self.hit = self.found.hit
+        self.hit = self.result.hit
         if self.hit > self.start:
             self.loads = self._transfer(protocol.Load, self.start, self.hit, **fields)
         return self.loads
@@ -134,7 +140,7 @@ class Request:
         self._tell(protocol.Started, tokens, declined)
 
     def store(self, end=None):
-        first = self.found.stored if self.found else 0
+        first = self.result.stored if self.result else 0
         self.stores = self._transfer(protocol.Store, first, end or len(self.prefix_hashes))
         return self.stores
 
@@ -158,7 +164,7 @@ class Request:
 
     def _transfer(self, kind, first, stop, **fields):
         geometry, end = self.engine.geometry, min(self.tokens, stop * CHUNK)
-        pieces = [
+        chunks = [
             protocol.ChunkKey(
                 number,
                 self.prefix_hashes[chunk],
@@ -171,26 +177,26 @@ class Request:
             if chunk >= geometry.first_chunk(group, end)
         ]
         shards = range(self.engine.shards)
-        return [Job(self, kind, shard, pieces, **fields) for shard in shards]
+        return [Job(self, kind, shard, chunks, **fields) for shard in shards]
 
 
 class Job:
-    def __init__(self, request, kind, shard, pieces, **fields):
+    def __init__(self, request, kind, shard, chunks, **fields):
         self.engine, self.world = engine, world = request.engine, request.world
         self.number, self.peer = next(engine.numbers), engine.lanes[shard, kind]
         self.is_store = kind is protocol.Store
         self.wanted = deque(
             (
-                piece.prefix_hash + engine.part(piece.group, shard),
-                piece.blocks * engine.block_bytes,
+                key.prefix_hash + engine.shard_id(key.group, shard),
+                key.blocks * engine.block_bytes,
             )
-            for piece in pieces
+            for key in chunks
         )
         self.granted = deque()
         self.paused = self.failed = self.ended = self.whole = False
         engine.jobs[self.number] = self
         world.jobs.append(self)
-        world.post(self.peer, kind(self.number, request.ticket, pieces, **fields), self._arrived)
+        world.post(self.peer, kind(self.number, request.ticket, chunks, **fields), self._arrived)
 
     def _arrived(self):
         self.clears = self.world.clears
@@ -199,8 +205,11 @@ class Job:
         assert not self.failed, "a message after a failure"
         self.failed = isinstance(message, protocol.Fail)
         if self.failed and self.world.calm and not self.is_store:
-            chunk = self.world.cache.storage.index.chunks[self.wanted[0][0]]
-            assert chunk.disk is None, "a disk hit became a miss"
+            key = self.wanted[0][0]
+            indexed = self.world.index.get(key[: keys.HASH_BYTES])
+            for entry in filter(None, (indexed, indexed and indexed.windows)):
+                on_disk = [Chunk(entry, bit).key for bit in bits(entry.disk)]
+                assert key not in on_disk, "a disk hit became a miss"
         for offset in () if self.failed else message.offsets:
             key, size = self.wanted.popleft()
             assert self.is_store or offset != protocol.SKIP

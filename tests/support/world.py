@@ -4,17 +4,22 @@ It knows what every page and file holds, and fails the test when the cache misus
 """
 
 import itertools
-from collections import Counter, deque
+from collections import deque
 from typing import NamedTuple
 
-from kvtier.core.allocator import PAGE_BYTES, padded
-from kvtier.core.core import TICK_SECONDS, Cache
-from kvtier.core.disks import file_bytes
-from kvtier.core.io import REMOTE_QUEUE, Delete, Outcome, Probe, Read, Write
-from kvtier.core.storage import Config
+from kvtier.core.cache import TICK_SECONDS, Cache
+from kvtier.core.config import Config
+from kvtier.core.index.entry import Chunk
+from kvtier.core.index.pages import PAGE_BYTES, padded
+from kvtier.core.index.shards import bits
+from kvtier.core.tiers.disk import DiskState
+from kvtier.core.tiers.disks import file_bytes
+from kvtier.core.tiers.ops import Delete, Outcome, Probe, Read, Scan, StoredChunk, Wipe, Write
 from kvtier.protocol import TIERS
+from tests.support.recount import recount
 
 HANG_UP = None
+SCAN_CURSORS = 4
 
 
 class Content(NamedTuple):
@@ -64,6 +69,8 @@ class World:
         )
         self.now = 1000.0
         self.disks = [{} for _ in range(disks)]  # a file's name -> its content, None if corrupt
+        self.unplugged = set()  # disks, by number
+        self.was_unplugged = False  # one that comes back may bring more than the quota allows
         self.remote = {}
         self.engines = []
         self.clears = 0
@@ -71,22 +78,27 @@ class World:
         self.hangs = lambda op: False
         self.outcome = lambda op: Outcome.OK
         self.reads, self.writes = [], []  # keys, in the order that their I/O was started
+        self.deleted = []  # names
         self._peers = itertools.count()
         self._start()
+        self.run()
 
     def _start(self):
         self.pool = Pool(self.config)
         self.ops, self.jobs, self.receivers, self.mail = [], [], {}, {}
         self.cache = Cache(self.config, self, self.now)
-        files = [(number, name, 1.0) for number, disk in enumerate(self.disks) for name in disk]
-        self.cache.recover(files, self.now)
 
     def restart(self):
         """As after kill -9."""
-        if self.cache.storage.disks.deleting or any(op.void for op in self.ops):
-            for disk in self.disks:  # no clear has been confirmed for the files that are left
+        for disk, tier in zip(self.disks, self.cache.storage.disks.tiers, strict=True):
+            if tier.state is DiskState.WIPING or tier.deletions.voided:
+                # No clear has been confirmed for the files that are left.
                 disk.update({n: c._replace(clears=self.clears) for n, c in disk.items() if c})
         self._start()
+
+    @property
+    def index(self):
+        return self.cache.storage.index
 
     # What the cache does to the world.
 
@@ -144,16 +156,15 @@ class World:
 
     def complete(self, op):
         self.ops.remove(op)
-        op.outcome = self.outcome(op)
-        remote = op.queue == REMOTE_QUEUE
-        store = self.remote if remote else self.disks[op.queue]
+        op.outcome = Outcome.LOST if op.tier in self.unplugged else self.outcome(op)
+        remote = op.tier == len(self.disks)
+        store = self.remote if remote else self.disks[op.tier]
 
         def name(ref):
             return ref.key if remote else ref._replace(offset=0)
 
-        if isinstance(op, Write | Delete) and op.outcome is not Outcome.ERROR:
-            for ref in op.evicted:
-                store.pop(name(ref), None)
+        if isinstance(op, Write | Delete) and op.outcome in (Outcome.OK, Outcome.FULL):
+            self.deleted += [name(ref) for ref in op.evicted if store.pop(name(ref), None)]
         if isinstance(op, Write):
             for ref in op.refs:
                 content = self.pool.read((op, ref), ref.key)
@@ -164,26 +175,43 @@ class World:
             if op.outcome is Outcome.OK and content is None:
                 op.outcome = Outcome.CORRUPT if name(op.ref) in store else Outcome.MISSING
             self.pool.write(op, content if op.outcome is Outcome.OK else None)
-        elif isinstance(op, Probe) and op.outcome is Outcome.OK:
-            op.found = {key for row in op.rows for key in row if key in store}
+        elif op.outcome is Outcome.OK:
+            self._perform(op, store)
         self.cache.finish(op, self.now)
+
+    @staticmethod
+    def _perform(op, store):
+        if isinstance(op, Probe):
+            op.found = {key for row in op.rows for key in row if key in store}
+        elif isinstance(op, Wipe):
+            store.clear()
+        elif isinstance(op, Scan):
+            names = [name for name in store if name.key[0] % SCAN_CURSORS == op.cursor]
+            op.found = [StoredChunk(name.key, name.parent, name.size, 1.0) for name in names]
+            op.cursor = op.cursor + 1 if op.cursor + 1 < SCAN_CURSORS else None
 
     def tick(self, seconds=TICK_SECONDS):
         self.now += seconds
         self.cache.tick(self.now)
+        self.cache.advance(self.now)
 
     def clear(self, *tiers):
         self.cache.clear(tiers or TIERS, self.now)
         if not tiers:
             self.clears += 1
-            for op in [op for op in self.ops if op.queue == REMOTE_QUEUE and isinstance(op, Write)]:
-                self.complete(op)
+            for op in list(self.ops):
+                if op.tier == len(self.disks) and isinstance(op, Write):
+                    self.complete(op)
             self.remote.clear()
 
     def step_cache(self):
+        """Gives how many slices it took."""
         while self.mail:
             self.deliver(next(iter(self.mail)))
-        self.cache.advance(self.now)
+        for slices in range(1, 100_000):
+            if not self.cache.advance(self.now):
+                return slices
+        raise AssertionError("the cache spins")
 
     def step(self):
         """Do one round of all that can be done without time passing. False if there was none."""
@@ -206,35 +234,36 @@ class World:
     # What has to hold.
 
     def check_quotas(self):
-        storage, quota = self.cache.storage, self.config.disk_bytes
-        assert storage.index.ram.used <= self.config.pool_bytes
+        disks, quota = self.cache.storage.disks, self.config.disk_bytes
+        assert self.index.ram.used <= self.config.pool_bytes
         on_disk = sum(file_bytes(name.size) for disk in self.disks for name in disk)
-        assert storage.disks.used <= quota, "over the quota"
-        assert storage.disks.deleting or on_disk <= quota, "over the quota"
+        settled = all(tier.state is DiskState.READY and not tier.deletions for tier in disks.tiers)
+        if settled and not self.index.sweeps and not self.was_unplugged:
+            assert disks.used <= quota and on_disk <= quota, "over the quota"
 
     def check_nothing_leaked(self):
         """Call once all requests have ended. It waits for hand-offs to expire."""
         self.hangs, self.outcome = lambda op: False, lambda op: Outcome.OK
+        self.unplugged.clear()
         self.run(40, tick=2)
         cache, storage = self.cache, self.cache.storage
-        while cache.promotion.streams:
+        while cache.promotion.running:
             self.run(1, tick=1)
-        assert not any(cache.tickets.open.values()) and not cache.tickets.handoffs.leases
+        assert not cache.tickets.count and not cache.tickets.handoffs.leases
         assert not any(worker.jobs or worker.pinned_bytes for worker in cache.workers.values())
-        assert not (cache.transfers.loads or cache.transfers.stores or list(cache.planner))
-        assert not (storage.ram.pins or storage.ram.filling or self.pool.users), "leaked pins"
-        assert not (storage.disks.pending or storage.disks.deleting)
-        chunks = storage.index.chunks.values()
-        children = Counter(chunk.parent for chunk in chunks)
-        for chunk in chunks:
-            assert not (chunk.claims or chunk.staged), "leaked claims"
-            assert chunk.children == children[chunk]
-            assert chunk.slot or chunk.disk is not None or chunk.children, "leaked entries"
-        in_ram = [chunk for chunk in chunks if chunk.slot]
-        assert {chunk.slot for chunk in in_ram} == set(storage.ram.allocator.slots.values())
-        assert storage.index.ram.used == sum(chunk.size for chunk in in_ram)
-        on_disk = {(chunk.disk, chunk.key): chunk for chunk in chunks if chunk.disk is not None}
-        assert storage.disks.used == sum(file_bytes(chunk.size) for chunk in on_disk.values())
-        files = {(number, name.key) for number, disk in enumerate(self.disks) for name in disk}
-        assert files <= on_disk.keys(), "leaked files"
-        return on_disk.keys() - files
+        assert not (cache.transfers.ungranted or cache.planner.budget.shares or cache.chores)
+        assert not (storage.holds.pins or storage.ram.fills or self.pool.users), "leaked pins"
+        assert not any(tier.pending_writes for tier in storage.lower)
+        assert not any(tier.deletions for tier in storage.disks.tiers)
+        for entry in self.index:
+            assert not entry.is_held, "leaked holds"
+            assert entry.ram or entry.disk or entry.child or entry.windows, "leaked entries"
+        recount(cache)
+        assert storage.disks.used <= self.config.disk_bytes, "over the quota"
+        indexed = set()
+        for entry in self.index:
+            for bit, file in zip(bits(entry.disk), entry.files, strict=True):
+                indexed.add((file.disk, storage.lower[file.disk].ref(Chunk(entry, bit), 0)))
+        files = {(number, name) for number, disk in enumerate(self.disks) for name in disk}
+        assert files <= indexed, "leaked files"
+        return indexed - files

@@ -6,30 +6,27 @@ holds all that the index needs, so a restart opens no file.
 
 import contextlib
 import errno
-import fcntl
 import mmap
 import os
 import re
-import stat
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvtier.backends.base import Backend
+from kvtier.backends.base import LocalBackend
+from kvtier.backends.folder import Folder
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
-from kvtier.core.allocator import PAGE_BYTES, padded
-from kvtier.core.io import ChunkRef, Outcome
-from kvtier.errors import UserError
-from kvtier.protocol.keys import KEY_BYTES
+from kvtier.core.index.pages import PAGE_BYTES, padded
+from kvtier.core.tiers.ops import ChunkRef, Outcome, StoredChunk
+from kvtier.protocol.keys import HASH_BYTES, KEY_BYTES
 
 _KEY = f"[0-9a-f]{{{2 * KEY_BYTES}}}"
 _NAME = re.compile(rf"({_KEY})\.({_KEY}|)\.([1-9][0-9]{{0,11}})")
-_PREDECESSOR_SECONDS = 3.0
-
-
-class DiskInUseError(UserError):
-    pass
+_SUBFOLDERS = 256
+_FILES_PER_SCAN = 2048
+_WIPED = "cleared-"
+_GONE = (FileNotFoundError, NotADirectoryError)
 
 
 class _HeaderPages(threading.local):
@@ -42,55 +39,37 @@ class _HeaderPages(threading.local):
 _pages = _HeaderPages()
 
 
-class Disk(Backend):
+class Disk(LocalBackend):
     def __init__(
         self, directory: str, direct: bool = True, bandwidth: int | None = None, gid: int = -1
     ) -> None:
         self.name = directory
         self.direct = direct
-        self.root = Path(directory, "kvtier", f"v{FORMAT}")
+        self._folder = Folder(directory, gid)
+        self.root = self._folder.path / f"v{FORMAT}"
         self._gid = gid
         self._bandwidth = bandwidth
         self._busy_until = 0.0
         self._pacing = threading.Lock()
-        try:
-            os.makedirs(directory, exist_ok=True)
-            self._make_folder(self.root.parent)
-            self._lock = os.open(self.root.parent, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError as error:
-            raise UserError(
-                f"Cannot use {directory!r} for the disk tier: {error.strerror}. "
-                "Give --disk a directory that this user may write to."
-            ) from None
-        if os.stat(directory).st_mode & stat.S_IWOTH and self._is_a_strangers():
-            self.close()
-            raise UserError(
-                f"{str(self.root.parent)!r} belongs to another user, who could plant KV in it. "
-                "Give --disk a directory of your own."
-            )
-        self._take_lock()
+        self._checking = threading.Lock()
 
     def close(self) -> None:
-        os.close(self._lock)
-
-    def scan(self) -> Iterator[tuple[ChunkRef, float]]:
-        """Each chunk with its age in seconds. Writes that a crash cut short are removed."""
-        now = time.time()
-        for folder in _entries(self.root):
-            for entry in _entries(folder.path):
-                with contextlib.suppress(OSError):
-                    match = _NAME.fullmatch(entry.name)
-                    if match and entry.name[:2] == folder.name:
-                        key, parent = bytes.fromhex(match[1]), bytes.fromhex(match[2])
-                        yield (
-                            ChunkRef(key, parent, int(match[3])),
-                            max(0, now - entry.stat().st_mtime),
-                        )
-                    elif entry.name.endswith(".tmp"):
-                        os.unlink(entry.path)
+        self._folder.close()
 
     def path(self, ref: ChunkRef) -> str:
         return f"{self.root}/{ref.key[:1].hex()}/{ref.key.hex()}.{ref.parent.hex()}.{ref.size}"
+
+    def check(self) -> None:
+        with self._checking:
+            self._folder.restore()
+
+    def scan(self, cursor: int) -> tuple[list[StoredChunk], int | None]:
+        found: list[StoredChunk] = []
+        while cursor < _SUBFOLDERS and len(found) < _FILES_PER_SCAN:
+            found += self._scan_subfolder(f"{cursor:02x}")
+            cursor += 1
+        self._folder.confirm()
+        return found, cursor if cursor < _SUBFOLDERS else None
 
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
         slot = pool[ref.offset : ref.offset + padded(ref.size)]
@@ -98,7 +77,8 @@ class Disk(Backend):
         header = _pages.read
         try:
             moved = self._transfer(self.path(ref), os.O_RDONLY, header, slot)
-        except FileNotFoundError:
+        except _GONE:
+            self._folder.confirm()
             return Outcome.MISSING
         whole = moved == PAGE_BYTES + len(slot)
         intact = whole and is_intact(header[:HEADER_BYTES], ref.key, slot[: ref.size])
@@ -109,33 +89,79 @@ class Disk(Backend):
         for ref in refs:
             slot = pool[ref.offset : ref.offset + padded(ref.size)]
             self._pace(len(slot))
+            self._folder.confirm()
             path = self.path(ref)
-            temporary = f"{path}.tmp"
-            if not os.path.isdir(folder := os.path.dirname(path)):
-                for level in (self.root.parent, self.root, Path(folder)):
-                    self._make_folder(level)
-            header, flags = _pages.write, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-            header[:HEADER_BYTES] = header_for(ref.key, slot[: ref.size])
+            _pages.write[:HEADER_BYTES] = header_for(ref.key, slot[: ref.size])
             try:
-                if self._transfer(temporary, flags, header, slot) < PAGE_BYTES + len(slot):
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                os.rename(temporary, path)
-            except OSError:
-                with contextlib.suppress(OSError):
-                    os.unlink(temporary)
-                raise
+                self._write_file(path, slot)
+            except FileNotFoundError:
+                self._folder.make(self.root)
+                self._folder.make(Path(path).parent)
+                self._write_file(path, slot)
 
     def delete(self, refs: list[ChunkRef]) -> None:
+        self._folder.confirm()
         failure = None
         for ref in refs:
             try:
                 os.unlink(self.path(ref))
-            except (FileNotFoundError, NotADirectoryError):
+            except _GONE:
                 pass
             except OSError as error:
                 failure = error
         if failure:
             raise failure
+
+    def wipe(self) -> None:
+        """One rename, so that a clear of millions of files is whole even after kill -9."""
+        self._folder.confirm()
+        with contextlib.suppress(FileNotFoundError):
+            self.root.rename(self._folder.path / f"{_WIPED}{os.urandom(4).hex()}")
+
+    def purge(self) -> None:
+        for wiped in list(_listing(self._folder.path)):
+            if wiped.name.startswith(_WIPED) and wiped.is_dir(follow_symlinks=False):
+                for subfolder in list(_listing(wiped.path)):
+                    self._purge_subfolder(subfolder.path)
+                _remove_if_empty(wiped.path)
+
+    def _scan_subfolder(self, subfolder: str) -> Iterator[StoredChunk]:
+        """Writes that a crash cut short are removed."""
+        now = time.time()
+        ages: dict[bytes, float] = {}  # the shards of a position are as old as one another
+        for file in _listing(self.root / subfolder):
+            match = _NAME.fullmatch(file.name)
+            if match and file.name.startswith(subfolder):
+                key = bytes.fromhex(match[1])
+                position = key[:HASH_BYTES]
+                if position not in ages:
+                    try:
+                        ages[position] = max(0, now - file.stat().st_mtime)
+                    except (FileNotFoundError, PermissionError):
+                        continue
+                yield StoredChunk(key, bytes.fromhex(match[2]), int(match[3]), ages[position])
+            elif file.name.endswith(".tmp"):
+                with contextlib.suppress(OSError):
+                    os.unlink(file.path)
+
+    def _purge_subfolder(self, subfolder: str) -> None:
+        for file in list(_listing(subfolder)):
+            if _NAME.fullmatch(file.name.removesuffix(".tmp")):
+                with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                    os.unlink(file.path)
+                self.purged += 1
+        _remove_if_empty(subfolder)
+
+    def _write_file(self, path: str, slot: memoryview) -> None:
+        temporary, flags = f"{path}.tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        try:
+            if self._transfer(temporary, flags, _pages.write, slot) < PAGE_BYTES + len(slot):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.rename(temporary, path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+            raise
 
     def _transfer(self, path: str, flags: int, header: mmap.mmap, slot: memoryview) -> int:
         direct = self.direct
@@ -155,31 +181,6 @@ class Disk(Backend):
             self.direct = False  # the file system refuses O_DIRECT; status says so
             return self._transfer(path, flags, header, slot)
 
-    def _make_folder(self, path: Path) -> None:
-        with contextlib.suppress(FileExistsError):
-            path.mkdir(mode=0o700)
-        if self._gid >= 0 and path.stat().st_uid == os.geteuid():
-            os.chown(path, -1, self._gid)
-            path.chmod(0o2770)
-
-    def _is_a_strangers(self) -> bool:
-        folder = self.root.parent.lstat()
-        return folder.st_uid not in (0, os.geteuid()) and folder.st_gid != self._gid
-
-    def _take_lock(self) -> None:
-        deadline = time.monotonic() + _PREDECESSOR_SECONDS
-        while True:
-            try:
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    self.close()
-                    raise DiskInUseError(
-                        f"Another kvtier server is using {self.name!r}. Connect the engine to "
-                        "that server's socket, or give --disk another directory."
-                    ) from None
-                time.sleep(0.05)
-
     def _pace(self, size: int) -> None:
         if self._bandwidth:
             with self._pacing:
@@ -188,8 +189,12 @@ class Disk(Backend):
             time.sleep(until - now)
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(folder))
-    except OSError:
-        return []
+def _listing(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Empty if it is not a folder of ours. Other errors may pass, so the caller hears of them."""
+    with contextlib.suppress(*_GONE, PermissionError), os.scandir(folder) as files:
+        yield from files
+
+
+def _remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)

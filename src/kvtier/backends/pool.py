@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from kvtier.backends import memory, numa
-from kvtier.core.allocator import PAGE_BYTES
+from kvtier.core.index.pages import PAGE_BYTES
 from kvtier.errors import UserError
 from kvtier.protocol.limits import describe_limits, ulimit
 from kvtier.protocol.mapping import create_memfd, map_pool, populate

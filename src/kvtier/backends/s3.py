@@ -18,8 +18,8 @@ from kvtier.backends.aws_keys import ProfileKeys
 from kvtier.backends.base import RemoteBackend
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
 from kvtier.backends.remote import url_options
-from kvtier.core.io import ChunkRef, Outcome
-from kvtier.core.remote import probe_seconds
+from kvtier.core.tiers.lower import probe_seconds
+from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.protocol.keys import KEY_BYTES
 from kvtier.settings import without_credentials
@@ -76,13 +76,14 @@ class S3(RemoteBackend):
             self.secrets = self._profile.secrets
         return super().describe(error)
 
+    def check(self) -> None:
+        next(iter(self.bucket.list(_FOLDER, chunk_size=1)), None)  # raises without a bucket
+
     def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
         """S3 has no batch lookup. One wave of requests settles a cold prompt.
 
         A long prefix is cut short before the deadline, so that it is a hit and not an outage.
         """
-        if not rows:
-            next(iter(self.bucket.list(_FOLDER, chunk_size=1)), None)  # raises without a bucket
         found: set[bytes] = set()
         start, width, deadline = 0, 2, time.monotonic() + self._search_seconds
         while wave := rows[start : start + width]:

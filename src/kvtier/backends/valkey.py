@@ -15,7 +15,7 @@ from valkey.exceptions import AskError, OutOfMemoryError
 from kvtier.backends.base import RemoteBackend
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
 from kvtier.backends.remote import url_options
-from kvtier.core.io import ChunkRef, Outcome
+from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.protocol.keys import KEY_BYTES
 from kvtier.settings import without_credentials
@@ -47,10 +47,15 @@ class Valkey(RemoteBackend):
         self._connected: Any = None
         self._connecting = threading.Lock()
 
+    def check(self) -> None:
+        """After an outage the store may be another one, or a cluster with other nodes."""
+        self._connected = None
+        client = self.client()
+        if isinstance(client, valkey.ValkeyCluster):
+            client.ping(target_nodes=valkey.ValkeyCluster.PRIMARIES)
+
     def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
         keys = list(chain.from_iterable(rows))
-        if not keys:
-            self._reconnect()
         return {key for key, exists in zip(keys, self._refresh(keys), strict=True) if exists}
 
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
@@ -146,13 +151,6 @@ class Valkey(RemoteBackend):
         for entry in entries:
             pipeline.unlink(entry)
         pipeline.execute()
-
-    def _reconnect(self) -> None:
-        """After an outage the store may be another one, or a cluster with other nodes."""
-        self._connected = None
-        client = self.client()
-        if isinstance(client, valkey.ValkeyCluster):
-            client.ping(target_nodes=valkey.ValkeyCluster.PRIMARIES)
 
     def _connect(self) -> Any:
         options: dict[str, Any] = {

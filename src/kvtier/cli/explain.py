@@ -5,6 +5,7 @@ import typer
 
 from kvtier.cli.locate import Config, Host, Json, Port, Server, Socket
 from kvtier.protocol import Command
+from kvtier.protocol.status import Explanation
 
 
 def explain(
@@ -16,18 +17,18 @@ def explain(
     config: Config = None,
 ) -> None:
     """Say where a recent request's tokens came from, when, and why the rest missed."""
-    result = Server(socket, http_host, http_port, config).ask(Command("explain", request_id))
+    server, command = Server(socket, http_host, http_port, config), Command("explain", request_id)
     if as_json:
-        print(json.dumps(result, indent=2))
+        print(json.dumps(server.ask(command), indent=2))
         return
-    for story in result["engines"]:
-        print(f"Engine {story['engine']!r}: {story['prompt_tokens']:,} prompt tokens")
-        for source, tokens in story["tokens"].items():
+    for trace in server.read(command, Explanation).engines:
+        print(f"Engine {trace.engine!r}: {trace.prompt_tokens:,} prompt tokens")
+        for source, tokens in trace.tokens.items():
             print(f"  {source:<10}{tokens:>10,}")
-        for reason, tokens in story["missed"].items():
+        for reason, tokens in trace.missed.items():
             print(f"  {'missed':<10}{tokens:>10,}  {reason}")
-        if story["differing_fields"]:
-            fields = ", ".join(map(repr, story["differing_fields"]))
+        if trace.differing_fields:
+            fields = ", ".join(map(repr, trace.differing_fields))
             print(f"  This prompt last came in a namespace that differs in {fields}.")
-        events = sorted(story["timeline"].items(), key=lambda event: event[1])
+        events = sorted(trace.timeline.items(), key=lambda event: event[1])
         print("  " + ", ".join(f"{name} at {1000 * at:.1f} ms" for name, at in events))

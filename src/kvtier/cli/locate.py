@@ -2,9 +2,10 @@
 
 import http.client
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
+import msgspec
 import typer
 
 from kvtier.errors import UserError
@@ -17,6 +18,7 @@ Host = Annotated[str | None, typer.Option(help="Ask over HTTP at this address.")
 Port = Annotated[str | None, typer.Option(help="Ask over HTTP on this port.")]
 Config = Annotated[str | None, typer.Option(help="The server's TOML file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Reply = TypeVar("Reply")
 
 
 class Server:
@@ -35,6 +37,14 @@ class Server:
         if self._over_http:
             return _ask_over_http(self._settings, command)
         return client.ask(self._settings.socket or _only_socket(), command, _patience(command))
+
+    def read(self, command: Command, kind: type[Reply]) -> Reply:
+        try:
+            return msgspec.convert(self.ask(command), kind)
+        except msgspec.ValidationError as error:
+            raise UserError(
+                f"Cannot read the server's answer ({error}). Use --json, or the server's release."
+            ) from None
 
 
 def _patience(command: Command) -> float:

@@ -7,6 +7,7 @@ import typer
 from kvtier.cli.locate import Config, Host, Json, Port, Server, Socket
 from kvtier.errors import UserError
 from kvtier.protocol import Command
+from kvtier.protocol.status import Status
 
 
 def status(
@@ -25,13 +26,14 @@ def status(
     from kvtier.cli.view import render
 
     server = Server(socket, http_host, http_port, config)
-    current = server.ask(Command("status"))
     if as_json:
-        print(json.dumps(current, indent=None if watch else 2), flush=True)
+        print(json.dumps(server.ask(Command("status")), indent=None if watch else 2), flush=True)
         while watch:
             time.sleep(1)
             print(json.dumps(server.ask(Command("status"))), flush=True)
-    elif not watch:
+        return
+    current = server.read(Command("status"), Status)
+    if not watch:
         Console().print(render(current))
     else:
         with Live(render(current), auto_refresh=False) as live:
@@ -39,7 +41,7 @@ def status(
                 live.refresh()
                 time.sleep(1)
                 try:
-                    earlier, current = current, server.ask(Command("status"))
+                    earlier, current = current, server.read(Command("status"), Status)
                     live.update(render(current, earlier))
                 except UserError as error:
                     live.update(Text(str(error), style="red"))

@@ -6,7 +6,7 @@ import itertools
 import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -41,6 +41,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._refused = False
         self._command: asyncio.Task[None] | None = None
+        self._inbox: Iterator[ToServer] | None = None  # what has been read and not yet handled
         node.peers[peer] = self.send
         self._loop.add_reader(sock, self._read)
 
@@ -67,17 +68,28 @@ class Connection:
             self._close()
 
     def _read(self) -> None:
+        if self._inbox is not None:
+            return
         data = self._wire.read()
         self._wire.drop_fd()
         if self._wire.broken:
             self._close()
         elif not self._refused:
-            try:
-                for message in self._wire.parse(data):
-                    self._handle(message)
-            except ProtocolError as error:
-                self.refuse(str(error))
-            self._node.advance_soon()
+            self._inbox = self._wire.parse(data)
+            self._node.has_mail(self._handle_one)
+
+    def _handle_one(self) -> bool:
+        """False if there was none left."""
+        assert self._inbox is not None
+        try:
+            message = None if self._refused else next(self._inbox, None)
+            if message is not None:
+                self._handle(message)
+                return True
+        except ProtocolError as error:
+            self.refuse(str(error))
+        self._inbox = None
+        return False
 
     def _handle(self, message: ToServer) -> None:
         node = self._node
@@ -92,7 +104,7 @@ class Connection:
                 config = node.cache.config
                 sizes = config.pool_bytes, config.segment_bytes, config.chunk_size
                 self.send(protocol.Welcome(node.pool.generation, *sizes))
-            node.cache.handle(self._peer, message, time.monotonic())
+            node.cache.handle(self._peer, message, node.clock.now())
 
     async def _answer(self, command: protocol.Command) -> None:
         try:
@@ -110,7 +122,7 @@ class Connection:
         self._loop.remove_writer(self._wire.socket)
         self._wire.close()
         self._refused = True
-        self._node.cache.disconnect(self._peer, time.monotonic())
+        self._node.cache.disconnect(self._peer, self._node.clock.now())
         del self._node.peers[self._peer]
         self._node.last_hang_up = time.monotonic()
-        self._node.advance_soon()
+        self._node.step_soon()

@@ -1,5 +1,6 @@
 """Health, metrics and administration over HTTP."""
 
+import asyncio
 import errno
 import hmac
 import ipaddress
@@ -7,10 +8,13 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 
+import msgspec
 from aiohttp import web
 
 from kvtier.errors import UserError
 from kvtier.server import metrics
+from kvtier.server.clear import clear
+from kvtier.server.listener import Listener
 from kvtier.server.node import Node
 from kvtier.server.status import UnknownRequestError, explain, status
 from kvtier.settings import DEFAULT_HTTP_PORT, Settings, suggest
@@ -38,7 +42,9 @@ def bind(settings: Settings) -> socket.socket:
         ) from None
 
 
-async def serve(listener: socket.socket, node: Node) -> Callable[[], Awaitable[None]]:
+async def serve(
+    listener: socket.socket, node: Node, engines: Listener
+) -> Callable[[], Awaitable[None]]:
     """Returns the function that stops it."""
     local = _is_loopback(listener.getsockname()[0])
 
@@ -54,17 +60,20 @@ async def serve(listener: socket.socket, node: Node) -> Callable[[], Awaitable[N
             return _error(404 if isinstance(error, UnknownRequestError) else 400, str(error))
 
     async def get_health(request: web.Request) -> web.Response:
+        if engines.problem:
+            return web.json_response({"status": "failing", "error": engines.problem}, status=503)
         return web.json_response({"status": "ok"})
 
     async def get_status(request: web.Request) -> web.Response:
-        return web.json_response(status(node))
+        return _json(status(node))
 
     async def get_metrics(request: web.Request) -> web.Response:
         kind = "text/plain; version=0.0.4; charset=utf-8"
-        return web.Response(body=metrics.render(status(node)), headers={"Content-Type": kind})
+        body = await asyncio.to_thread(metrics.render, status(node))  # many engines make it long
+        return web.Response(body=body, headers={"Content-Type": kind})
 
     async def get_request(request: web.Request) -> web.Response:
-        return web.json_response(explain(node, request.match_info["id"]))
+        return _json(explain(node, request.match_info["id"]))
 
     async def post_clear(request: web.Request) -> web.Response:
         # A misspelt or misplaced tier must not clear the default ones.
@@ -72,7 +81,7 @@ async def serve(listener: socket.socket, node: Node) -> Callable[[], Awaitable[N
             raise UserError(f"Unknown parameter {name[:40]!r}: is it {suggest(name, ['tier'])!r}?")
         if request.body_exists:
             raise UserError("/clear takes no body: name the tier as in /clear?tier=ram")
-        return web.json_response(await node.clear(request.query.get("tier", "")))
+        return web.json_response(await clear(node, request.query.get("tier", "")))
 
     app = web.Application(middlewares=[guard], client_max_size=1024)
     app.router.add_get("/health", get_health)
@@ -112,6 +121,10 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def _json(result: msgspec.Struct) -> web.Response:
+    return web.json_response(text=msgspec.json.encode(result).decode())
 
 
 def _error(code: int, message: str) -> web.Response:

@@ -4,11 +4,13 @@ import asyncio
 import ctypes
 import errno
 import functools
+import gc
 import grp
 import json
 import logging
 import os
 import resource
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -19,16 +21,20 @@ from kvtier import __version__
 from kvtier.errors import UserError
 from kvtier.protocol.limits import ulimit
 from kvtier.server import connections, http, signals
+from kvtier.server.clear import flush
+from kvtier.server.lag import TimedSelector
 from kvtier.server.listener import Listener
 from kvtier.server.node import Node
-from kvtier.server.status import run_command
-from kvtier.settings import Settings, describe
+from kvtier.server.status import run_command, status
+from kvtier.settings import Settings
 from kvtier.settings.paths import runtime_socket
 
 log = logging.getLogger(__name__)
 
 _FIRST_CLIENT_SECONDS = 30.0
 _LAST_CLIENT_SECONDS = 0.5
+_GLANCE_SECONDS = 0.15
+_GIL_SECONDS = 0.001  # the longest that an I/O thread keeps the loop waiting
 _M_ARENA_MAX = -8
 _NO_GROUP = 2**32 - 1
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
@@ -42,35 +48,42 @@ def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoR
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     _spare_addresses()
-    loop = asyncio.new_event_loop()
+    sys.setswitchinterval(_GIL_SECONDS)
+    selector = TimedSelector()
+    loop = asyncio.SelectorEventLoop(selector)
     loop.set_exception_handler(_crash)
     signals.handle_during_start(loop)
-    loop.run_until_complete(_serve(settings, on_ready))
+    loop.run_until_complete(_serve(settings, selector, on_ready))
     os._exit(0)  # an I/O thread may be stuck for good, and a normal exit would wait for it
 
 
-async def _serve(settings: Settings, on_ready: Callable[[], None] | None) -> None:
+async def _serve(
+    settings: Settings, selector: TimedSelector, on_ready: Callable[[], None] | None
+) -> None:
     gid, path = _group_id(settings.group), settings.socket or runtime_socket()
     if settings.group and not settings.socket:
         log.warning("The default socket is for this user alone: give --socket for the group")
     listener = Listener(path, gid)
     http_socket = http.bind(settings)
-    node = Node(settings, gid)
+    node = Node(settings, selector, gid)
     node.settings = replace(
         settings,
         socket=path,
         autostart=True if on_ready else None,  # engines restart only a server that says so
         ram=node.pool.size,
-        disk_size=node.cache.config.disk_bytes or None,
         http_port=http_socket.getsockname()[1],
     )
     stop = signals.stop_event()
+    await _glance_at_disks(node)
     listener.start(
         functools.partial(connections.accept, node, functools.partial(run_command, node))
     )
-    stop_http = await http.serve(http_socket, node)
-    chunks, shown = node.cache.storage.index.disk.count, json.dumps(describe(node.settings))
+    stop_http = await http.serve(http_socket, node, listener)
+    gc.freeze()  # or each full collection would go through all that has been imported
+    selector.reset()
+    chunks, shown = node.cache.storage.index.disk.chunks, json.dumps(status(node).settings)
     log.info("%s is ready, with %d chunks on disk. Settings: %s", __version__, chunks, shown)
+    recovery = asyncio.create_task(_report_recovery(node))
     if on_ready is None:
         await stop.wait()
     else:
@@ -78,7 +91,25 @@ async def _serve(settings: Settings, on_ready: Callable[[], None] | None) -> Non
         await _until_deserted(node, stop)
     listener.close()
     await stop_http()
-    await node.close()
+    recovery.cancel()
+    await flush(node)
+    node.close()
+
+
+async def _glance_at_disks(node: Node) -> None:
+    """A small cache is recovered in a moment, and then the very first request hits."""
+    deadline = time.monotonic() + _GLANCE_SECONDS
+    while node.cache.storage.disks.starting and time.monotonic() < deadline:
+        await asyncio.sleep(0.002)
+
+
+async def _report_recovery(node: Node) -> None:
+    storage = node.cache.storage
+    if storage.disks.starting:
+        log.info("The rest of the disk is being recovered. Requests hit what has been found.")
+        while storage.disks.starting:
+            await asyncio.sleep(0.1)
+        log.info("Recovered the disk, with %d chunks", storage.index.disk.chunks)
 
 
 async def _until_deserted(node: Node, stop: asyncio.Event) -> None:

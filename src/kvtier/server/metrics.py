@@ -1,12 +1,15 @@
 """The status as Prometheus metrics. Their names and labels are public."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
-Kind = Literal["counter", "gauge"]
+from kvtier.protocol.status import LoopStatus, Status, Tiers
+
+Kind = Literal["counter", "gauge", "histogram"]
+Sample = tuple[str, dict[str, str], float]
 
 METRICS: dict[str, tuple[Kind, str]] = {
     "prompt_tokens": ("counter", "Prompt tokens by source. The sources sum to all prompt tokens."),
@@ -31,57 +34,88 @@ METRICS: dict[str, tuple[Kind, str]] = {
     "tier_written_bytes": ("counter", "Bytes written."),
     "tier_read_bytes_per_second": ("gauge", "Recent read speed while reading."),
     "tier_errors": ("counter", "Failed operations: missing, corrupt, full, error or timeout."),
+    "disk_recovering": ("gauge", "1 while the files of an earlier server are being indexed."),
+    "loop_lag_seconds": ("histogram", "Steps of the server's loop. What arrives in one waits."),
     "estimated_hit_rate": ("gauge", "Estimated hit rate if the tier were this many times as big."),
 }
 
 
-def render(status: dict[str, Any]) -> bytes:
+def render(status: Status) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Snapshot(status))
     return generate_latest(registry)
 
 
 class _Snapshot(Collector):
-    def __init__(self, status: dict[str, Any]) -> None:
+    def __init__(self, status: Status) -> None:
         self._status = status
 
     def collect(self) -> list[Metric]:
-        instance = self._status["settings"].get("instance_id")
+        status = self._status
+        instance = status.settings.get("instance_id")
         common = {"instance_id": instance} if instance else {}
         families = {
             name: Metric(f"kvtier_{name}", text, kind) for name, (kind, text) in METRICS.items()
         }
-        for name, labels, value in _samples(self._status):
+        for name, labels, value in (*_engines(status), *_requests(status), *_tiers(status.tiers)):
             family = families[name]
             suffix = "_total" if family.type == "counter" else ""
             family.add_sample(family.name + suffix, common | labels, value)
+        lag = families["loop_lag_seconds"]
+        for suffix, labels, value in _histogram(status.loop):
+            lag.add_sample(lag.name + suffix, common | labels, value)
         return list(families.values())
 
 
-def _samples(status: dict[str, Any]) -> Iterator[tuple[str, dict[str, str], float]]:
-    ready = {engine["name"] for engine in status["engines"] if engine["ready"]}
-    for engine, account in status["accounts"].items():
-        for source, tokens in account["tokens"].items():
+def _engines(status: Status) -> Iterator[Sample]:
+    ready = {engine.name for engine in status.engines if engine.ready}
+    for engine, totals in status.accounts.items():
+        for source, tokens in totals.tokens.items():
             yield "prompt_tokens", {"engine": engine, "source": source}, tokens
-        yield "requests", {"engine": engine}, account["requests"]
-        yield "engine_stall_seconds", {"engine": engine}, account["stall_seconds"]
+        yield "requests", {"engine": engine}, totals.requests
+        yield "engine_stall_seconds", {"engine": engine}, totals.stall_seconds
         yield "engine_ready", {"engine": engine}, engine in ready
-    for name in ("promotions", "tickets", "handoffs", "pins"):
-        yield name, {}, status[name]
-    labelled = {"missed_tokens": "reason", "prefetches": "outcome", "failed_transfers": "kind"}
-    for name, label in labelled.items():
-        for value, count in status[name].items():
-            yield name, {label: value}, count
-    for tier, figures in status["tiers"].items():
-        for field in figures.keys() - {"queues"}:
-            yield f"tier_{field}", {"tier": tier}, figures[field]
-        for queue in figures.get("queues", ()):
-            labels = {"tier": tier, "name": queue["name"]}
-            yield "tier_queue_depth", labels, queue["depth"]
-            for field in ("up", "read_bytes", "written_bytes", "read_bytes_per_second"):
-                yield f"tier_{field}", labels, queue[field]
-            for kind, count in queue["errors"].items():
-                yield "tier_errors", labels | {"kind": kind}, count
-    for tier, estimates in status["sizing"].items():
+
+
+def _requests(status: Status) -> Iterator[Sample]:
+    yield "promotions", {}, status.promotions
+    yield "tickets", {}, status.tickets
+    yield "handoffs", {}, status.handoffs
+    yield "pins", {}, status.pins
+    for reason, tokens in status.missed_tokens.items():
+        yield "missed_tokens", {"reason": reason}, tokens
+    for outcome, chunks in status.prefetches.items():
+        yield "prefetches", {"outcome": outcome}, chunks
+    for kind, count in status.failed_transfers.items():
+        yield "failed_transfers", {"kind": kind}, count
+    for tier, estimates in status.sizing.items():
         for size, rate in estimates.items():
             yield "estimated_hit_rate", {"tier": tier, "size": size}, rate
+
+
+def _tiers(tiers: Tiers) -> Iterator[Sample]:
+    for name, local in tiers.local.items():
+        yield "tier_used_bytes", {"tier": name}, local.used_bytes
+        yield "tier_capacity_bytes", {"tier": name}, local.capacity_bytes
+        yield "tier_chunks", {"tier": name}, local.chunks
+        yield "tier_evictions", {"tier": name}, local.evictions
+    for name, lower in tiers.lower.items():
+        yield "tier_pending_writes", {"tier": name}, lower.pending_writes
+        for queue in lower.queues:
+            labels = {"tier": name, "name": queue.name}
+            yield "tier_up", labels, queue.up
+            yield "tier_queue_depth", labels, queue.depth
+            yield "tier_read_bytes", labels, queue.read_bytes
+            yield "tier_written_bytes", labels, queue.written_bytes
+            yield "tier_read_bytes_per_second", labels, queue.read_bytes_per_second
+            for kind, count in queue.errors.items():
+                yield "tier_errors", labels | {"kind": kind}, count
+    if tiers.disk:
+        yield "disk_recovering", {}, tiers.disk.recovering
+
+
+def _histogram(loop: LoopStatus) -> Iterator[Sample]:
+    for bound, steps in (loop.buckets | {"+Inf": loop.steps}).items():
+        yield "_bucket", {"le": bound}, steps
+    yield "_count", {}, loop.steps
+    yield "_sum", {}, loop.busy_seconds

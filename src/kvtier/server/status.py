@@ -1,126 +1,161 @@
-"""The server's state as plain data: what `status`, `explain` and the metrics are made from."""
+"""Takes the server's status, and explains a request."""
 
 import os
 import time
+from collections import defaultdict
 from typing import Any
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from kvtier import __version__, protocol
-from kvtier.backends.base import Runner
-from kvtier.core.engine import Engine
-from kvtier.core.io import Queue
-from kvtier.core.ledger import RECENT_REQUESTS, differing_fields
+from kvtier.core.requests.engine import Engine
+from kvtier.core.stats.stats import RECENT_REQUESTS, differing_fields
+from kvtier.core.tiers.lower import LowerTier
 from kvtier.errors import UserError
+from kvtier.protocol.status import (
+    DiskQueueStatus,
+    DiskStatus,
+    EngineStatus,
+    Explanation,
+    QueueStatus,
+    RamStatus,
+    RemoteStatus,
+    Status,
+    Tiers,
+)
+from kvtier.server.clear import clear
 from kvtier.server.node import Node
 from kvtier.settings import describe
+
+_MOST_COMPARED = 16  # engines of each model that the others are compared with
 
 
 class UnknownRequestError(UserError):
     pass
 
 
-async def run_command(node: Node, command: protocol.Command) -> dict[str, Any]:
+async def run_command(node: Node, command: protocol.Command) -> Any:
     if command.name == "clear":
-        return await node.clear(command.argument)
+        return await clear(node, command.argument)
     return status(node) if command.name == "status" else explain(node, command.argument)
 
 
-def explain(node: Node, request_id: str) -> dict[str, Any]:
-    stories = node.cache.ledger.explain(request_id[:512])
-    if not stories:
+def explain(node: Node, request_id: str) -> Explanation:
+    traces = node.cache.stats.explain(request_id[:512])
+    if not traces:
         raise UnknownRequestError(
             f"No request {request_id[:100]!r} among the last {RECENT_REQUESTS} on this server. "
             "Give the id field of the response."
         )
-    return {"id": request_id, "engines": msgspec.to_builtins(stories)}
+    return Explanation(request_id, traces)
 
 
-def status(node: Node) -> dict[str, Any]:
-    cache, ledger = node.cache, node.cache.ledger
-    return {
-        "version": __version__,
-        "pid": os.getpid(),
-        "uptime_seconds": round(time.monotonic() - node.started, 1),
-        "settings": describe(node.settings),
-        "tiers": _tiers(node),
-        "engines": [_engine(node, engine) for engine in cache.engines.values() if engine.hello],
-        "accounts": msgspec.to_builtins(dict(ledger.accounts)),
-        "missed_tokens": dict(ledger.missed),
-        "prefetches": dict(ledger.prefetches),
-        "promotions": ledger.promoted,
-        "failed_transfers": dict(ledger.failed),
-        "tickets": sum(map(len, cache.tickets.open.values())),
-        "handoffs": len(cache.tickets.handoffs.leases),
-        "pins": cache.storage.ram.pins,
-        "sizing": cache.tickets.sizing.estimates(),
-    }
+def status(node: Node) -> Status:
+    """A copy, which later steps of the loop do not change."""
+    cache, stats = node.cache, node.cache.stats
+    settings = replace(node.settings, disk_size=cache.storage.index.disk.capacity or None)
+    return Status(
+        version=__version__,
+        pid=os.getpid(),
+        uptime_seconds=round(time.monotonic() - node.started, 1),
+        settings=describe(settings),
+        tiers=_tiers(node),
+        engines=_engines(node),
+        accounts={
+            name: replace(totals, tokens=dict(totals.tokens))
+            for name, totals in stats.engines.items()
+        },
+        missed_tokens=dict(stats.missed),
+        prefetches=dict(stats.prefetches),
+        promotions=stats.promoted,
+        failed_transfers=dict(stats.failed),
+        tickets=cache.tickets.count,
+        handoffs=len(cache.tickets.handoffs.leases),
+        pins=cache.storage.holds.pins,
+        sizing=stats.sizing.estimates(),
+        loop=node.lag.status(),
+    )
 
 
-def _tiers(node: Node) -> dict[str, Any]:
-    storage, evictions, now = node.cache.storage, node.cache.ledger.evictions, time.monotonic()
-    index = storage.index
-    tiers: dict[str, Any] = {
-        "ram": {
-            "used_bytes": index.ram.used,
-            "capacity_bytes": index.ram.capacity,
-            "chunks": index.ram.count,
-            "evictions": evictions["ram"],
-        }
-    }
+def _tiers(node: Node) -> Tiers:
+    storage = node.cache.storage
+    ram, disks = storage.index.ram, storage.disks
+    tiers = Tiers(RamStatus(ram.used, ram.capacity, ram.chunks, storage.ram.evictions))
     if node.disks:
-        queues = [
-            _queue(queue, runner, storage.readable(queue.number, now) and not queue.failures)
-            | {"direct": disk.direct}
-            for queue, runner, disk in zip(storage.queues, node.runners, node.disks, strict=False)
-        ]
-        tiers["disk"] = {
-            "used_bytes": storage.disks.used,
-            "capacity_bytes": index.disk.capacity,
-            "chunks": index.disk.count,
-            "evictions": evictions["disk"],
-            "pending_writes": storage.disks.pending,
-            "queues": queues,
-        }
-    if remote := storage.remote:
-        queues = [_queue(remote.queue, node.runners[-1], remote.up)]
-        tiers["remote"] = {"pending_writes": remote.pending, "queues": queues}
+        tiers.disk = DiskStatus(
+            used_bytes=disks.used,
+            capacity_bytes=storage.index.disk.capacity,
+            chunks=storage.index.disk.chunks,
+            evictions=disks.evictions,
+            pending_writes=sum(disk.pending_writes for disk in disks.tiers),
+            queues=[
+                DiskQueueStatus(**asdict(_queue(node, tier)), direct=disk.direct)
+                for tier, disk in zip(disks.tiers, node.disks, strict=True)
+            ],
+            recovering=disks.recovering,
+        )
+    if storage.remote:
+        tiers.remote = RemoteStatus(storage.remote.pending_writes, [_queue(node, storage.remote)])
     return tiers
 
 
-def _queue(queue: Queue, runner: Runner, up: bool) -> dict[str, Any]:
-    return {
-        "name": runner.backend.name,
-        "up": up,
-        "depth": len(queue.running) + len(queue.overdue),
-        "read_bytes": queue.reads.total_bytes,
-        "written_bytes": queue.writes.total_bytes,
-        "read_bytes_per_second": round(queue.reads.speed or 0),
-        "errors": queue.errors,
-        "last_error": runner.last_error,
-    }
+def _queue(node: Node, tier: LowerTier) -> QueueStatus:
+    runner = node.runners[tier.number]
+    return QueueStatus(
+        name=runner.backend.name,
+        up=tier.up,
+        depth=len(tier.running) + len(tier.overdue),
+        read_bytes=tier.reads.total_bytes,
+        written_bytes=tier.writes.total_bytes,
+        read_bytes_per_second=round(tier.reads.speed or 0),
+        errors=dict(tier.errors),
+        last_error=runner.last_error,
+    )
 
 
-def _engine(node: Node, engine: Engine) -> dict[str, Any]:
+def _engines(node: Node) -> list[EngineStatus]:
+    largest = node.cache.storage.ram.allocator.largest
+    engines = [_engine(each, largest) for each in node.cache.engines.values() if each.hello]
+    by_model: dict[str, list[EngineStatus]] = defaultdict(list)
+    for engine in engines:
+        if engine.ready:
+            by_model[engine.model].append(engine)
+    for peers in by_model.values():
+        _compare(peers)
+    return engines
+
+
+def _compare(engines: list[EngineStatus]) -> None:
+    """Each is compared with a bounded number of others, and with every namespace if they fit."""
+    kinds: dict[frozenset[tuple[str, str]], list[EngineStatus]] = defaultdict(list)
+    for engine in engines:
+        kinds[frozenset(engine.namespace.items())].append(engine)
+    compared = list(kinds.values())[:_MOST_COMPARED]
+    named = max(1, _MOST_COMPARED // len(compared))
+    for ours in kinds.values():
+        differences: dict[str, list[str]] = {}
+        for theirs in compared:
+            if theirs is not ours:
+                fields = differing_fields(ours[0].namespace, theirs[0].namespace)
+                differences |= {other.name: fields for other in theirs[:named]}
+        for engine in ours:
+            engine.differs_from = differences
+
+
+def _engine(engine: Engine, largest_slot: int) -> EngineStatus:
     hello, shape = engine.hello, engine.shape
     assert hello is not None
-    others = [(o.hello, o) for o in node.cache.engines.values() if o.hello and o.shape]
-    differences = {
-        other_hello.name: differing_fields(engine.namespace, other.namespace)
-        for other_hello, other in others
-        if shape and other_hello.model == hello.model
-    }
-    chunk_bytes = max((strand.size for strand in shape.strands), default=0) if shape else 0
-    return {
-        "name": hello.name,
-        "model": hello.model,
-        "role": hello.role,
-        "ready": shape is not None,
-        "trouble": engine.trouble,
-        "shards": hello.shards,
-        "chunk_tokens": shape.geometry.chunk_tokens if shape else None,
-        "chunk_bytes": chunk_bytes,
-        "fits": chunk_bytes <= node.cache.storage.ram.allocator.largest,
-        "namespace": engine.namespace,
-        "differs_from": {name: fields for name, fields in differences.items() if fields},
-    }
+    chunk_bytes = shape.largest_chunk if shape else 0
+    return EngineStatus(
+        name=hello.name,
+        model=hello.model,
+        role=hello.role,
+        ready=shape is not None,
+        trouble=engine.trouble,
+        shards=hello.shards,
+        chunk_tokens=shape.geometry.chunk_tokens if shape else None,
+        chunk_bytes=chunk_bytes,
+        fits=chunk_bytes <= largest_slot,
+        namespace=engine.namespace,
+        differs_from={},
+    )

@@ -26,6 +26,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     disk_size: Annotated[
         Size | None, _help("Quota for all disks together. Default: half of the free space.")
     ] = None
+    disk_placement: Annotated[
+        Literal["stripe", "prefix"],
+        _help("stripe reads a prompt from all disks at once; prefix keeps it on one."),
+    ] = "stripe"
     disk_write_budget: Annotated[
         Size | None, _help("Most bytes written to disk per day, spent on the likeliest chunks.")
     ] = None

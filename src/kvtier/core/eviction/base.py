@@ -2,39 +2,64 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
-from kvtier.core.chunk import Chunk, Visit
+from msgspec import Struct
 
 
-class Ranking(ABC):
-    """Orders the tails of one tier: its chunks that have no child there.
+class Visit(Struct, eq=False, gc=False):
+    """One request's use of a prefix. Policies subclass it to remember more."""
 
-    `chunk.visit` changes without notice while a chunk is a tail.
+    time: float
+
+
+class Ranked(Struct, eq=False, gc=False):
+    """What a ranking knows of a position in a prefix."""
+
+    prefix_hash: bytes
+    visit: Visit  # the latest use
+
+
+Tail = TypeVar("Tail", bound=Ranked)
+
+
+def any_tail(tail: Ranked) -> bool:
+    return True
+
+
+class Ranking(ABC, Generic[Tail]):
+    """Orders the tails of one tier: its positions that have no child there.
+
+    `tail.visit` may change without notice while it is ranked.
     """
 
     @abstractmethod
-    def add(self, tail: Chunk) -> None: ...
+    def add(self, tail: Tail) -> None:
+        """It must not be ranked already."""
 
     @abstractmethod
-    def discard(self, tail: Chunk) -> None: ...
+    def discard(self, tail: Tail) -> None: ...
 
     @abstractmethod
-    def worst(self, now: float, evictable: Callable[[Chunk], bool]) -> Chunk | None:
+    def worst(self, now: float, evictable: Callable[[Tail], bool] = any_tail) -> Tail | None:
         """The tail to evict next, which stays ranked. None only if no tail is evictable."""
 
     @abstractmethod
-    def __iter__(self) -> Iterator[Chunk]: ...
+    def __iter__(self) -> Iterator[Tail]: ...
 
 
 class Policy(ABC):
     """Watches the traffic once for all tiers, and gives each tier a ranking."""
 
     @abstractmethod
-    def ranking(self, capacity: int) -> Ranking:
+    def ranking(self, capacity: int) -> Ranking[Any]:
         """A ranking for a tier of `capacity` bytes."""
 
+    def resize(self, ranking: Ranking[Any], capacity: int) -> None:  # noqa: B027
+        """The tier of one of its rankings has another size from now on."""
+
     def visit(self, keys: Sequence[bytes], chunk_bytes: int, now: float) -> Visit:
-        """A request arrived for this chain of chunks, cached or not."""
+        """A request arrived for these positions of `chunk_bytes` each, cached or not."""
         return Visit(now)
 
     def worth(self, visit: Visit, now: float) -> float:

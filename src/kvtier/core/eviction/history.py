@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from kvtier.core.chunk import Visit
+from kvtier.core.eviction.base import Visit
 from kvtier.core.eviction.curve import STAGE_ENDS, STAGES, Curve, stage_of
 
 _MARKS_AT = (1 / 4, 1 / 2, 3 / 4, 7 / 8, 15 / 16, 1)  # chains mostly part near their ends

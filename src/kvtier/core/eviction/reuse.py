@@ -1,9 +1,9 @@
 """Evict what is expected to give the fewest hits for the time it would take up space."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from kvtier.core.chunk import Visit
-from kvtier.core.eviction.base import Policy, Ranking
+from kvtier.core.eviction.base import Policy, Ranking, Visit
 from kvtier.core.eviction.curve import stage_of
 from kvtier.core.eviction.history import History, KnownVisit
 from kvtier.core.eviction.lru import LruRanking
@@ -16,14 +16,17 @@ _SHADOW_SLOTS = 1024  # with fewer, luck decides a close duel
 _DUEL_HALF_LIFE = 8  # in tier capacities of requested bytes
 
 
-class _GuardedRanking(SampledRanking):
+class _GuardedRanking(SampledRanking[Any]):
     """Follows the learned score, except while LRU misses less in a pair of shadows."""
 
     def __init__(self, learned: Score, capacity: int) -> None:
         super().__init__(learned)
-        self.capacity = capacity
         self._learned = learned
-        self._learned_shadow = Shadow(SampledRanking(learned), capacity, _SHADOW_SLOTS)
+        self.resize(capacity)
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._learned_shadow = Shadow(SampledRanking(self._learned), capacity, _SHADOW_SLOTS)
         self._lru_shadow = Shadow(LruRanking(), capacity, _SHADOW_SLOTS)
         self._lead = 0.0  # bytes that the learned score has lately saved over LRU
 
@@ -47,12 +50,17 @@ class Reuse(Policy):
         self._history = History()
         self._tiers: list[_GuardedRanking] = []  # smallest first
 
-    def ranking(self, capacity: int) -> Ranking:
+    def ranking(self, capacity: int) -> Ranking[Any]:
         if not capacity:
             return SampledRanking(self._density)
         ranking = _GuardedRanking(self._density, capacity)
         self._tiers = sorted([*self._tiers, ranking], key=lambda tier: tier.capacity)
         return ranking
+
+    def resize(self, ranking: Ranking[Any], capacity: int) -> None:
+        if isinstance(ranking, _GuardedRanking):
+            ranking.resize(capacity)
+            self._tiers.sort(key=lambda tier: tier.capacity)
 
     def visit(self, keys: Sequence[bytes], chunk_bytes: int, now: float) -> Visit:
         if not keys or chunk_bytes <= 0:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from zlib import crc32
 
-from kvtier.core.chunk import Chunk, Visit
-from kvtier.core.eviction.base import Ranking
+from kvtier.core.eviction.base import Ranking, Tail, Visit, any_tail
 
 Score = Callable[[Visit, float], float]
 
@@ -16,7 +15,7 @@ _SHORTLIST = 12
 _PATIENCE = 16  # bins to search for a full sample, once there is a candidate
 
 
-class SampledRanking(Ranking):
+class SampledRanking(Ranking[Tail]):
     """Evicts the lowest score among a random sample, the newest tails and earlier runners-up.
 
     Tails lie in small lists, picked by key. That takes far less memory than a dict, and any
@@ -26,14 +25,14 @@ class SampledRanking(Ranking):
     def __init__(self, score: Score) -> None:
         self.score = score
         self.victim_score = 0.0  # of the latest tail chosen
-        self._bins: list[list[Chunk]] = [[]]
+        self._bins: list[list[Tail]] = [[]]
         self._count = 0
-        self._shortlist: dict[Chunk, None] = {}
+        self._shortlist: dict[Tail, None] = {}
         self._victim: Visit | None = None  # whose chunks are being evicted
         self._chosen_at = 0.0
         self._random = random.Random(0)
 
-    def add(self, tail: Chunk) -> None:
+    def add(self, tail: Tail) -> None:
         self._bin(tail).append(tail)
         self._count += 1
         if self._count > _BIN_SIZE * len(self._bins):
@@ -42,7 +41,7 @@ class SampledRanking(Ranking):
         if len(self._shortlist) > 2 * _SHORTLIST:
             del self._shortlist[next(iter(self._shortlist))]
 
-    def discard(self, tail: Chunk) -> None:
+    def discard(self, tail: Tail) -> None:
         tails = self._bin(tail)
         if tail in tails:
             tails.remove(tail)
@@ -51,7 +50,7 @@ class SampledRanking(Ranking):
             while 3 * self._count < _BIN_SIZE * (len(self._bins) - 1):
                 self._merge_bin()
 
-    def worst(self, now: float, evictable: Callable[[Chunk], bool]) -> Chunk | None:
+    def worst(self, now: float, evictable: Callable[[Tail], bool] = any_tail) -> Tail | None:
         # The parent of an evicted tail has the same score, so a chain needs only one search.
         if now - self._chosen_at < 1:
             for tail in reversed(self._shortlist):
@@ -67,11 +66,11 @@ class SampledRanking(Ranking):
         self.victim_score = score(self._victim, now)
         return ranked[0]
 
-    def __iter__(self) -> Iterator[Chunk]:
+    def __iter__(self) -> Iterator[Tail]:
         return chain.from_iterable(self._bins)
 
-    def _sample(self, evictable: Callable[[Chunk], bool]) -> list[Chunk]:
-        sample: list[Chunk] = []
+    def _sample(self, evictable: Callable[[Tail], bool]) -> list[Tail]:
+        sample: list[Tail] = []
         start = self._random.randrange(len(self._bins))
         for step in range(len(self._bins)):
             sample += filter(evictable, self._bins[start - step])
@@ -81,10 +80,10 @@ class SampledRanking(Ranking):
 
     # Linear hashing: the table grows and shrinks by one bin, so that no call has to rebuild it.
 
-    def _bin(self, tail: Chunk) -> list[Chunk]:
+    def _bin(self, tail: Tail) -> list[Tail]:
         count = len(self._bins)
         span = 1 << count.bit_length()
-        place = crc32(tail.key) % span
+        place = crc32(tail.prefix_hash) % span
         return self._bins[place if place < count else place - span // 2]
 
     def _split_bin(self) -> None:

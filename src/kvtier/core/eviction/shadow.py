@@ -1,9 +1,16 @@
 """A miniature of a tier, which tells what a ranking or a size would miss."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
-from kvtier.core.chunk import Chunk, Visit
-from kvtier.core.eviction.base import Ranking
+from kvtier.core.eviction.base import Ranked, Ranking, Visit
+
+
+class _Node(Ranked, eq=False, gc=False):
+    size: int
+    parent: _Node | None
+    children: int = 0
 
 
 class Shadow:
@@ -12,11 +19,11 @@ class Shadow:
     The sampled keys of a chain are a chain too, so tails go first here as in a real tier.
     """
 
-    def __init__(self, ranking: Ranking, capacity: int, slots: int) -> None:
+    def __init__(self, ranking: Ranking[_Node], capacity: int, slots: int) -> None:
         self._ranking = ranking
         self._capacity = capacity
         self._slot_bytes = -(-capacity // slots)
-        self._chunks: dict[bytes, Chunk] = {}
+        self._chunks: dict[bytes, _Node] = {}
         self._used = 0
 
     def entry_bytes(self, chunk_bytes: int) -> int:
@@ -51,11 +58,11 @@ class Shadow:
                 return
             self._trim(tail, self._capacity - size)
 
-    def _trim(self, tail: Chunk, target: int) -> None:
+    def _trim(self, tail: _Node, target: int) -> None:
         """Evict a tail, then the ancestors that rank the same, until `target` bytes are left."""
         self._ranking.discard(tail)
         while True:
-            del self._chunks[tail.key]
+            del self._chunks[tail.prefix_hash]
             self._used -= tail.size
             if (parent := tail.parent) is None:
                 return
@@ -67,7 +74,7 @@ class Shadow:
                 return
             tail = parent
 
-    def _extend(self, tail: Chunk | None, keys: Sequence[bytes], size: int, visit: Visit) -> None:
+    def _extend(self, tail: _Node | None, keys: Sequence[bytes], size: int, visit: Visit) -> None:
         if tail is not None and not tail.children:
             self._ranking.discard(tail)
         for key in keys:
@@ -75,7 +82,7 @@ class Shadow:
                 break
             if tail is not None:
                 tail.children += 1
-            tail = self._chunks[key] = Chunk(key, visit, size, tail)
+            tail = self._chunks[key] = _Node(key, visit, size, tail)
             self._used += size
         if tail is not None and not tail.children:
             self._ranking.add(tail)

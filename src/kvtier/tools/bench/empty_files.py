@@ -35,10 +35,10 @@ def keys_on(disk: Path) -> Iterator[bytes]:
 
 def wait_for_recovery(server: CacheServer, files: int) -> None:
     """It takes as long as the files are many, so there is no deadline."""
-    while (disk := server.status()["tiers"]["disk"])["recovering"]:
+    while (disk := server.disk()).recovering:
         time.sleep(_POLL_SECONDS)
-    if disk["chunks"] < files - _SAMPLED_FILES * len(disk["queues"]):
-        raise UserError(f"The server recovered {disk['chunks']} of {files} files")
+    if disk.chunks < files - _SAMPLED_FILES * len(disk.queues):
+        raise UserError(f"The server recovered {disk.chunks} of {files} files")
 
 
 def _endless_names(shard_ids: Sequence[bytes]) -> Iterator[str]:

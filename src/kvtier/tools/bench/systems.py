@@ -131,9 +131,7 @@ class KVTier(System):
 
     def settle(self) -> None:
         time.sleep(_STORE_LAG)
-        wait_until(
-            lambda: not self.server.status()["tiers"]["disk"]["pending_writes"], "disk writes"
-        )
+        wait_until(lambda: not self.server.disk().pending_writes, "disk writes")
 
     def drop_to_disk(self) -> None:
         self.drop_device()
@@ -145,7 +143,7 @@ class KVTier(System):
         self.server.clear("disk")
 
     def has_lost_hits(self) -> bool:
-        return bool(self.server.status()["missed_tokens"].get("evicted"))
+        return bool(self.server.state().missed_tokens.get("evicted"))
 
     def counters(self) -> Counter[str]:
         time.sleep(_STORE_LAG)

@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+import msgspec
+
 from kvtier import __version__
 from kvtier.backends import memory as machine
 from kvtier.backends import numa as nodes
 from kvtier.backends.pool import affordable_size
 from kvtier.protocol import Command, client
 from kvtier.protocol.mapping import map_pool
+from kvtier.protocol.status import Status
 from kvtier.settings import Settings
 from kvtier.settings.paths import runtime_socket
 from kvtier.settings.sizes import format_size
@@ -117,17 +120,16 @@ def vllm(settings: Settings) -> Iterator[Finding]:
 
 
 def _running_server(path: str) -> Iterator[Finding]:
-    status = client.ask(path, Command("status"), _STATUS_SECONDS)
-    text = f"kvtier {status['version']} answers at {path}, with {len(status['engines'])} engine(s)"
-    if status["version"] == __version__:
+    status = msgspec.convert(client.ask(path, Command("status"), _STATUS_SECONDS), Status)
+    text = f"kvtier {status.version} answers at {path}, with {len(status.engines)} engine(s)"
+    if status.version == __version__:
         yield ok(text)
     else:
         yield warn(text, f"Run the same version everywhere: this is {__version__}.")
-    for tier in status["tiers"].values():
-        for queue in tier.get("queues", ()):
-            if not queue["up"]:
-                problem = f"it cannot use {queue['name']}: {queue['last_error'] or 'no answer'}"
-                yield fail(problem, "Mend that tier; the server then resumes by itself.")
+    for queue in status.tiers.queues:
+        if not queue.up:
+            problem = f"it cannot use {queue.name}: {queue.last_error or 'no answer'}"
+            yield fail(problem, "Mend that tier; the server then resumes by itself.")
 
 
 def _path(settings: Settings) -> str:

@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 from kvtier.backends.base import Backend
 from kvtier.backends.disk import Disk
 from kvtier.backends.remote import open_remote
-from kvtier.core.disks import READ_DEPTH
-from kvtier.core.io import ChunkRef, Outcome
+from kvtier.core.tiers.disk import DiskTier
+from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.protocol.keys import KEY_BYTES
 from kvtier.settings import Settings
@@ -64,7 +64,7 @@ def remote(settings: Settings) -> Iterator[Finding]:
     backend = open_remote(settings.remote, settings.remote_ttl, settings.timeout)
     refs = _blobs(_REMOTE_CHUNKS)
     try:
-        backend.probe([], 0)
+        backend.check()
         try:
             speed = _read_speed(backend, refs)
         finally:
@@ -95,7 +95,7 @@ def _read_speed(backend: Backend, refs: list[ChunkRef]) -> float:
     for ref in refs:
         pool[ref.offset : ref.offset + ref.size] = data
     backend.write(refs, pool)
-    with ThreadPoolExecutor(READ_DEPTH) as threads:
+    with ThreadPoolExecutor(DiskTier.read_depth) as threads:
         began = time.perf_counter()
         outcomes = set(threads.map(lambda ref: backend.read(ref, pool), refs))
         seconds = time.perf_counter() - began

@@ -21,9 +21,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.errors import UserError
+from kvtier.protocol.status import DiskStatus, Status
 from kvtier.settings import ENV_PREFIX
 from kvtier.tools.harness import interrupts
 
@@ -292,18 +294,27 @@ class CacheServer(Process):
         }
 
     def status(self) -> Any:
+        """As JSON, which is what users' programs see."""
         return json.loads(self.call("/status"))
+
+    def state(self) -> Status:
+        return msgspec.json.decode(self.call("/status"), type=Status)
+
+    def disk(self) -> DiskStatus:
+        disk = self.state().tiers.disk
+        assert disk is not None
+        return disk
 
     def clear(self, tier: str = "all") -> None:
         self.call(f"/clear?tier={tier}", "POST")
 
     def wait_for_engines(self, count: int = 1) -> None:
         def connected() -> bool:
-            engines = self.status()["engines"]
+            engines = self.state().engines
             for engine in engines:
-                if trouble := engine.get("trouble"):
-                    raise UserError(f"the engine serves without the cache: {trouble}")
-            return sum(bool(engine["ready"]) for engine in engines) >= count
+                if engine.trouble:
+                    raise UserError(f"the engine serves without the cache: {engine.trouble}")
+            return len([engine for engine in engines if engine.ready]) >= count
 
         wait_until(connected, f"{count} engine(s) to connect to the cache server: see {self.log}")
 

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from kvtier.core.chunk import Chunk, Slot, Visit
 from kvtier.core.eviction.base import Policy
-from kvtier.core.index import Index, Tier
+from kvtier.core.index.entry import Entry, File, Slot
+from kvtier.core.index.holds import Holds
+from kvtier.core.index.index import Index
+from kvtier.core.index.listener import Reason
+from kvtier.core.index.shards import Shard
 from kvtier.tools.simulate.trace import Request
 
 _SLOT = Slot(0, 0)
+_FILE = File(0)
 _LEAST_GAP = 0.001  # seconds
 _PROMOTE_EVERY = 0.1
 _PROMOTE_TICKS = 100  # at most, between two requests
@@ -33,77 +37,85 @@ class Hits(Struct):
         return self.ram / max(self.prompt, 1)
 
 
-class Cache:
+class Replay:
     """RAM in front of a disk. Every chunk goes to both, and I/O takes no time."""
 
     def __init__(self, policy: Policy, ram_tokens: int, disk_tokens: int = 0) -> None:
         self.index = Index(policy, ram_tokens, disk_tokens)
         self.hits = Hits()
+        self._holds = Holds(self.index, free=lambda slot: None)
         self._now = -math.inf
 
     def serve(self, request: Request) -> None:
-        index, size = self.index, request.block_tokens
+        index, shard = self.index, Shard(b"", request.block_tokens)
         # Traces round their times, but a server takes requests one after another.
         self._now = max(request.time, self._now + _LEAST_GAP)
-        visit = index.visit(request.keys, size, self._now)
-        chain = self._claim(request.keys, size, visit)
+        visit = index.policy.visit(request.keys, shard.size, self._now)
+        prefix = index.path(request.keys, index.tables.table_for(shard), visit)
+        hold = self._holds.keep(request, prefix)
         self.hits.prompt += request.prompt_tokens
-        for chunk in chain:
-            if index.ram.holds(chunk):
-                self.hits.ram += size
-            elif index.disk.holds(chunk):
-                self.hits.disk += size
+        for entry in prefix:
+            if entry.ram:
+                self.hits.ram += shard.size
+            elif entry.disk:
+                self.hits.disk += shard.size
             else:
                 break
-        for tier in (index.ram, index.disk):
-            self._store(tier, chain, self._now)
-        index.release(chain)
+        for entry in prefix:
+            entry.visit = visit
+        self._store_in_ram(prefix, shard, self._now)
+        self._store_on_disk(prefix, shard, self._now)
+        self._holds.release(hold)
 
     def promote(self, now: float) -> None:
-        """Read into RAM the chains that the policy expects."""
+        """Read into RAM the prefixes that the policy expects."""
         for key in self.index.policy.expected(now):
-            chain: list[Chunk] = []
-            chunk = self.index.chunks.get(key)
-            while chunk is not None:
-                chain.append(self.index.claim(chunk.key, chunk.size, None, chunk.visit))
-                chunk = chunk.parent
-            on_disk = list(filter(self.index.disk.holds, reversed(chain)))
-            self.hits.promoted += self._store(self.index.ram, on_disk, now)
-            self.index.release(chain)
+            prefix = []
+            entry = self.index.get(key)
+            while entry is not None:
+                prefix.append(entry)
+                entry = entry.parent
+            on_disk = [entry for entry in reversed(prefix) if entry.disk]
+            if on_disk:
+                hold = self._holds.keep(key, prefix)
+                shard = on_disk[0].table.shard(on_disk[0].disk)
+                self.hits.promoted += self._store_in_ram(on_disk, shard, now)
+                self._holds.release(hold)
 
-    def _claim(self, keys: Sequence[bytes], size: int, visit: Visit) -> list[Chunk]:
-        prefix_hashes = zip(keys, [None, *keys], strict=False)
-        return [self.index.claim(key, size, parent, visit) for key, parent in prefix_hashes]
-
-    def _store(self, tier: Tier, chain: Sequence[Chunk], now: float) -> int:
-        """Add as much of a claimed chain as fits. Gives the tokens added."""
-        added = 0
-        for chunk in chain:
-            if tier.holds(chunk):
+    def _store_in_ram(self, prefix: Sequence[Entry], shard: Shard, now: float) -> int:
+        """Add as much of a held prefix as fits. Gives the tokens added."""
+        index, added = self.index, 0
+        for entry in prefix:
+            if entry.ram:
                 continue
-            while tier.used + chunk.size > tier.capacity:
-                victim = tier.worst_tail(now, _unclaimed)
+            while index.ram.used + shard.size > index.ram.capacity:
+                victim = index.ram.ranking.worst(now)
                 if victim is None:
                     return added
-                self._place(tier, victim, held=False)
-                tier.remove(victim)
-                self.index.prune(victim)
-            self._place(tier, chunk, held=True)
-            tier.add(chunk)
-            added += chunk.size
+                index.remove_from_ram(victim, victim.ram, Reason.EVICTED)
+                index.prune(victim)
+            index.add_to_ram(entry, entry.table.add(shard), _SLOT)
+            added += shard.size
         return added
 
-    def _place(self, tier: Tier, chunk: Chunk, held: bool) -> None:
-        if tier is self.index.ram:
-            chunk.slot = _SLOT if held else None
-        else:
-            chunk.disk = 0 if held else None
+    def _store_on_disk(self, prefix: Sequence[Entry], shard: Shard, now: float) -> None:
+        index = self.index
+        for entry in prefix:
+            if entry.disk:
+                continue
+            while index.disk.used + shard.size > index.disk.capacity:
+                victim = index.disk.ranking.worst(now)
+                if victim is None:
+                    return
+                index.remove_from_disk(victim, victim.disk, Reason.EVICTED)
+                index.prune(victim)
+            index.add_to_disk(entry, entry.table.add(shard), _FILE)
 
 
 def replay(
     requests: Sequence[Request], policy: Policy, ram_tokens: int, disk_tokens: int = 0
 ) -> Hits:
-    cache = Cache(policy, ram_tokens, disk_tokens)
+    cache = Replay(policy, ram_tokens, disk_tokens)
     previous = requests[0].time if requests else 0.0
     for request in requests:
         if disk_tokens:
@@ -114,7 +126,3 @@ def replay(
         cache.serve(request)
         previous = request.time
     return cache.hits
-
-
-def _unclaimed(chunk: Chunk) -> bool:
-    return not chunk.claims

@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kvtier.backends.remote import open_remote
-from kvtier.core.io import ChunkRef
-from kvtier.core.remote import READ_DEPTH
+from kvtier.core.tiers.ops import ChunkRef
+from kvtier.core.tiers.remote import RemoteTier
 from kvtier.errors import UserError
 from kvtier.settings import load_settings
 from kvtier.tools.bench.hardware import rig
@@ -32,7 +32,7 @@ def reads(url: str, chunks: int = 64, repeats: int = 7) -> list[Figure]:
     settings = load_settings({"remote": url}, {})
     backend = open_remote(url, settings.remote_ttl, settings.timeout)
     try:
-        backend.probe([], 0)
+        backend.check()
     except Exception as error:
         raise UserError(f"Cannot reach {backend.name}: {backend.describe(error)}") from None
     size, prefix_hashes = chunks * CHUNK_BYTES, hashes_of(os.urandom(16).hex(), chunks)
@@ -66,7 +66,7 @@ def outage(url: str, repeats: int = 300) -> list[Figure]:
         env = {"KVTIER_REMOTE": dead, "AWS_ACCESS_KEY_ID": "none", "AWS_SECRET_ACCESS_KEY": "none"}
         down = stack.enter_context(scratch_server(1 << 24, env=env | {"NO_PROXY": HOST}))
         without = stack.enter_context(scratch_server(1 << 24))
-        wait_until(lambda: not down.status()["tiers"]["remote"]["queues"][0]["up"], "the breaker")
+        wait_until(lambda: not down.state().tiers.queues[0].up, "the breaker")
 
         def lookups(server: CacheServer) -> Sample:
             engine = stack.enter_context(StandIn(server.socket))
@@ -88,7 +88,13 @@ def _limits(url: str, backend: Any, keys: list[bytes]) -> dict[str, Sample]:
     plain = parts.scheme in ("valkey", "redis") and "@" not in parts.netloc
     if plain and not hasattr(client, "get_nodes") and shutil.which("valkey-benchmark"):
         command = ["valkey-benchmark", "-h", str(parts.hostname), "-p", str(parts.port or 6379)]
-        command += ["--dbnum", parts.path.strip("/") or "0", "--csv", "-c", str(READ_DEPTH)]
+        command += [
+            "--dbnum",
+            parts.path.strip("/") or "0",
+            "--csv",
+            "-c",
+            str(RemoteTier.read_depth),
+        ]
         command += ["-n", str(4 * len(keys)), "GET", backend.entry(keys[0]).decode()]
 
         def benchmark() -> float:
@@ -103,7 +109,7 @@ def _bare(get: Callable[[bytes], Any], keys: list[bytes]) -> Sample:
     """As many reads at once as the server makes, with no checksum and no pool."""
 
     def read() -> int:
-        with ThreadPoolExecutor(READ_DEPTH) as threads:
+        with ThreadPoolExecutor(RemoteTier.read_depth) as threads:
             return sum(threads.map(lambda key: len(get(key) or b"") > CHUNK_BYTES, keys))
 
     return lambda: len(keys) * CHUNK_BYTES / rig.timed(read, len(keys))

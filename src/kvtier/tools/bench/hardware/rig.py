@@ -62,10 +62,10 @@ def write_down(server: CacheServer, engine: StandIn, prefix_hashes: list[bytes],
     """Store chunks, from the same few blocks, until a lower tier has them all."""
     blocks = np.arange(len(prefix_hashes) * engine.chunk_blocks) % engine.kv.shape[1]
     timed(lambda: engine.store(prefix_hashes, blocks.tolist()), len(prefix_hashes))
-    wait_until(lambda: not server.status()["tiers"][tier]["pending_writes"], f"the {tier} tier")
-    for queue in server.status()["tiers"][tier]["queues"]:
-        if queue["last_error"]:
-            raise UserError(f"Writing to {queue['name']} failed: {queue['last_error']}")
+    wait_until(lambda: not server.state().tiers.lower[tier].pending_writes, f"the {tier} tier")
+    for queue in server.state().tiers.lower[tier].queues:
+        if queue.last_error:
+            raise UserError(f"Writing to {queue.name} failed: {queue.last_error}")
 
 
 def read_speed(server: CacheServer, engine: StandIn, prefix_hashes: list[bytes]) -> float:

@@ -62,7 +62,7 @@ def index(chunks: int = 1_000_000, repeats: int = 200) -> list[Figure]:
         for prefix in prefixes:
             engine.look_up(prefix_hashes := hashes_of(prefix, _PREFIX_CHUNKS))
             engine.store(prefix_hashes, [SKIP] * _PREFIX_CHUNKS)
-        rig.timed(lambda: server.status()["tiers"]["ram"]["chunks"], chunks)
+        rig.timed(lambda: server.state().tiers.ram.chunks, chunks)
         each = (rig.own_memory(server) - empty) / chunks
 
         def lookup() -> float:

@@ -28,7 +28,7 @@ def recover(rig: Rig, server: CacheServer) -> tuple[Watch, float]:
             if (loaded := engine.serve(request)) < promised:
                 raise UserError(f"During recovery, a hit of {promised} chunks loaded {loaded}")
             engine.store(prompt_of(f"during recovery {number}", _NEW_POSITIONS))
-            if not server.status()["tiers"]["disk"]["recovering"]:
+            if not server.disk().recovering:
                 break
             time.sleep(_PAUSE_SECONDS)
     empty_files.wait_for_recovery(server, rig.chunks)

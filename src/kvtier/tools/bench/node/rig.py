@@ -90,7 +90,7 @@ class Rig:
 
 def _store(server: CacheServer, tp: int, documents: list[Prompt]) -> None:
     def written() -> bool:
-        return not server.status()["tiers"]["disk"]["pending_writes"]
+        return not server.disk().pending_writes
 
     with Engine(server.socket, tp) as engine:
         for first in range(0, len(documents), _DOCUMENTS_PER_FLUSH):

@@ -3,10 +3,11 @@
 import threading
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from kvtier import protocol
 from kvtier.protocol.client import SILENCE_SECONDS, dial, wait_for
+from kvtier.protocol.status import LoopStatus
 from kvtier.tools.bench.results import Figure
 from kvtier.tools.harness.processes import CacheServer
 
@@ -14,8 +15,6 @@ _LONGEST_STEP_MILLISECONDS = 50
 _SLOW_BUCKET = "0.005"
 _SLOW_PERCENT = 1
 _PING_SECONDS = 0.01
-
-LoopStatus = dict[str, Any]
 
 
 def cpu_seconds(server: CacheServer) -> float:
@@ -32,18 +31,18 @@ def private_bytes(server: CacheServer) -> int:
 
 def longest_step(before: LoopStatus, after: LoopStatus) -> float:
     """Exact if it is the server's longest so far. Otherwise it is rounded up to a bucket."""
-    steps = after["steps"] - before["steps"]
-    bounds = [after["longest_seconds"]]
-    for bound, count in after["buckets"].items():
-        if count - before["buckets"].get(bound, 0) == steps:
+    steps = after.steps - before.steps
+    bounds = [after.longest_seconds]
+    for bound, count in after.buckets.items():
+        if count - before.buckets.get(bound, 0) == steps:
             bounds.append(float(bound))
     return float(min(bounds))
 
 
 def slow_share(before: LoopStatus, after: LoopStatus, pings: int) -> float:
     """Each ping is taken off as a quick step, or measuring would improve the share."""
-    steps = after["steps"] - before["steps"]
-    slow = steps - (after["buckets"][_SLOW_BUCKET] - before["buckets"].get(_SLOW_BUCKET, 0))
+    steps = after.steps - before.steps
+    slow = steps - (after.buckets[_SLOW_BUCKET] - before.buckets.get(_SLOW_BUCKET, 0))
     return float(slow / max(steps - pings, slow, 1))
 
 
@@ -54,7 +53,7 @@ class Watch:
         self.seconds = self.cpu_seconds = 0.0
         self._server = server
         self._since_start = since_start
-        self._before: LoopStatus = {"steps": 0, "buckets": {}}
+        self._before = LoopStatus()
         self._after = self._before
         self._round_trips = [0.0]
         self._ending = threading.Event()
@@ -62,7 +61,7 @@ class Watch:
 
     def __enter__(self) -> Self:
         if not self._since_start:
-            self._before = self._server.status()["loop"]
+            self._before = self._server.state().loop
         self._began, self._cpu_before = time.perf_counter(), cpu_seconds(self._server)
         self._wire = dial(str(self._server.socket))
         self._pinger.start()
@@ -75,7 +74,7 @@ class Watch:
         if not raised:
             self.seconds = time.perf_counter() - self._began
             self.cpu_seconds = cpu_seconds(self._server) - self._cpu_before
-            self._after = self._server.status()["loop"]
+            self._after = self._server.state().loop
 
     def figures(self) -> list[Figure]:
         longest = 1000 * longest_step(self._before, self._after)

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 from kvtier.errors import UserError
+from kvtier.protocol.status import DiskStatus
 from kvtier.settings.sizes import format_size
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.options import PacedSetup, SlowDisk
@@ -18,14 +18,14 @@ from kvtier.tools.bench.systems import KVTier, System, paced_engines
 from kvtier.tools.bench.text import fresh_text
 
 # From the status of a disk tier that was given the prompts, the bandwidth to restart it with.
-Bandwidth = Callable[[dict[str, Any]], float]
+Bandwidth = Callable[[DiskStatus], float]
 _LACKING = "the disk lacks the prompts: raise --disk-size or --prompt-tokens"
 
 
 def run(workload: SlowDisk, setup: PacedSetup) -> None:
-    def bandwidth(disk: dict[str, Any]) -> float:
+    def bandwidth(disk: DiskStatus) -> float:
         expected = workload.repeats * workload.prompt_tokens * setup.bytes_per_token
-        if disk["used_bytes"] < 0.9 * expected:
+        if disk.used_bytes < 0.9 * expected:
             raise UserError(_LACKING)
         return setup.prefill_speed * setup.bytes_per_token / workload.slowdown
 
@@ -37,11 +37,11 @@ def run(workload: SlowDisk, setup: PacedSetup) -> None:
 
 def run_own(workload: SlowDisk, setup: PacedSetup, command: Command) -> None:
     def measure(sized: SlowDisk, system: System, client: Client) -> AsyncIterator[Run]:
-        def bandwidth(disk: dict[str, Any]) -> float:
-            if disk["evictions"] or not disk["used_bytes"]:
+        def bandwidth(disk: DiskStatus) -> float:
+            if disk.evictions or not disk.used_bytes:
                 raise UserError(_LACKING)
             prefill_seconds = sized.repeats * session.pace.seconds(sized.prompt_tokens, 0)
-            speed = float(disk["used_bytes"]) / prefill_seconds / sized.slowdown
+            speed = float(disk.used_bytes) / prefill_seconds / sized.slowdown
             session.note(f"kvtier's disk was slowed to {format_size(speed)}/s")
             return speed
 
@@ -71,7 +71,7 @@ async def _measure(
 
 def _restart_with_slow_disk(system: KVTier, bandwidth: Bandwidth) -> None:
     system.drop_to_disk()
-    speed = round(bandwidth(system.server.status()["tiers"]["disk"]))
+    speed = round(bandwidth(system.server.disk()))
     system.server.stop()
     system.server.command += ["--disk-bandwidth", f"{speed}B"]
     system.server.start().wait()

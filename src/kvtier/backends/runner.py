@@ -1,0 +1,80 @@
+"""Runs the cache's operations on a back end."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from kvtier.backends.base import Backend, LocalBackend, LostError, RemoteBackend
+from kvtier.core.tiers.ops import Check, Delete, Op, Outcome, Probe, Purge, Read, Scan, Wipe, Write
+
+log = logging.getLogger(__name__)
+
+_MOST_THREADS = 48  # started only as needed; the cache bounds what runs at once
+_QUIET_SECONDS = 30.0
+
+
+class Runner:
+    """Each back end has its own threads, so that one that hangs holds up no other."""
+
+    def __init__(self, backend: Backend, pool: memoryview, done: Callable[[Op], object]) -> None:
+        self.backend = backend
+        self.last_error = ""
+        self._pool = pool
+        self._done = done
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "kvtier-io")
+        self._quiet_until = 0.0
+
+    def submit(self, op: Op) -> None:
+        try:
+            self._threads.submit(self._run, op)
+        except RuntimeError as error:  # no thread could start: it waits for one that is there
+            self._report(self.backend.describe(error))
+
+    def _run(self, op: Op) -> None:
+        try:
+            self._perform(op)
+        except Exception as error:
+            op.outcome = _outcome_of(error)
+            self._report(self.backend.describe(error))
+        if op.outcome is Outcome.CORRUPT:
+            self._report("a chunk failed its checksum and is discarded")
+        self._done(op)
+
+    def _perform(self, op: Op) -> None:
+        backend = self.backend
+        match op:
+            case Read():
+                op.outcome = backend.read(op.ref, self._pool)
+                if op.outcome is Outcome.CORRUPT and isinstance(backend, RemoteBackend):
+                    backend.delete([op.ref])  # or it would never be written again
+            case Write():
+                if op.evicted:
+                    backend.delete(op.evicted)
+                backend.write(op.refs, self._pool)
+            case Delete():
+                backend.delete(op.evicted)
+            case Check():
+                backend.check()
+            case Wipe():
+                backend.wipe()
+            case Probe() if isinstance(backend, RemoteBackend):
+                op.found = backend.probe(op.rows, op.essential)
+            case Scan(cursor=int(cursor)) if isinstance(backend, LocalBackend):
+                op.found, op.cursor = backend.scan(cursor)
+            case Purge() if isinstance(backend, LocalBackend):
+                backend.purge()
+
+    def _report(self, problem: str) -> None:
+        self.last_error = problem
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+            log.warning("%r: %r", self.backend.name, problem)
+
+
+def _outcome_of(error: Exception) -> Outcome:
+    if isinstance(error, LostError):
+        return Outcome.LOST
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return Outcome.FULL if full else Outcome.ERROR

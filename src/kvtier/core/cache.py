@@ -1,0 +1,170 @@
+"""The cache as a state machine: messages, finished I/O and ticks go in, and `Effects` come out."""
+
+import math
+from collections.abc import Collection
+
+from kvtier import protocol
+from kvtier.core.chores import Chores
+from kvtier.core.config import Config
+from kvtier.core.effects import Effects
+from kvtier.core.eviction import POLICIES
+from kvtier.core.requests.engine import Engine
+from kvtier.core.requests.prefetch.planner import Planner
+from kvtier.core.requests.prefetch.promotion import Promotion
+from kvtier.core.requests.tickets import Tickets
+from kvtier.core.requests.transfers.job import Worker
+from kvtier.core.requests.transfers.transfers import Transfers
+from kvtier.core.stats.removals import Removals
+from kvtier.core.stats.sizing import Sizing
+from kvtier.core.stats.stats import Stats
+from kvtier.core.tiers.ops import Op
+from kvtier.core.tiers.storage import Storage
+from kvtier.protocol import Message, ProtocolError
+
+TICK_SECONDS = 0.05
+_MOST_CHUNK_TOKENS = 1 << 24
+
+
+class Cache:
+    """Call `tick` every `TICK_SECONDS`, and after any calls `advance`, until it gives False."""
+
+    def __init__(self, config: Config, effects: Effects, now: float) -> None:
+        self.config = config
+        self.chores = chores = Chores()
+        self.storage = storage = Storage(config, chores, effects, now)
+        self.stats = stats = Stats(self._new_sizing())
+        self._removals = Removals(effects)
+        storage.index.listeners += [stats, self._removals]
+        self.planner = planner = Planner(storage)
+        self.tickets = Tickets(storage, planner, stats, chores, effects, config.timeout)
+        self.transfers = Transfers(storage, planner, stats, chores, effects, config.timeout)
+        self.promotion = Promotion(storage, planner, stats)
+        self.engines: dict[str, Engine] = {}
+        self.workers: dict[int, Worker] = {}
+        self._schedulers: dict[int, Engine] = {}
+
+    def handle(self, peer: int, message: Message, now: float) -> None:
+        if isinstance(message, protocol.Hello):
+            self._greet(peer, message, now)
+        elif peer in self._schedulers:
+            self._from_scheduler(self._schedulers[peer], message, now)
+        elif peer in self.workers:
+            self._from_worker(self.workers[peer], message, now)
+        else:
+            raise ProtocolError("the first message must be a hello")
+
+    def finish(self, op: Op, now: float) -> None:
+        self.storage.finish(op, now)
+
+    def tick(self, now: float) -> None:
+        self.storage.expire(now)
+        self.transfers.tick(now)
+        self.tickets.tick()
+        self.promotion.tick(now)
+        if self.stats.sizing.disk_bytes != self.storage.index.disk.capacity:
+            self.stats.sizing = self._new_sizing()
+
+    def advance(self, now: float) -> bool:
+        """Do a slice of each kind of work that is due. True if there may be more."""
+        self.storage.ram.making_room = False
+        more = self.chores.advance()
+        more |= self.tickets.advance(now)
+        more |= self.promotion.advance(now)
+        # Reserving comes before any slot is allocated, or what was just asked for could be evicted.
+        more |= self.planner.budget.balance()
+        more |= self.transfers.advance(now)
+        more |= self.planner.read(now)
+        more |= self.storage.advance(now)
+        self._removals.send()
+        return (
+            more or self.planner.budget.changed or self.storage.ram.making_room or bool(self.chores)
+        )
+
+    def clear(self, tiers: Collection[str], now: float) -> None:
+        """It takes effect at once. The memory is freed by `advance`, and the disks' space later."""
+        if "ram" in tiers:
+            self.promotion.clear(now)
+            self.transfers.stores.clears += 1
+        self.storage.clear(tiers)
+
+    def holds_pins(self, peer: int) -> bool:
+        return peer in self.workers and self.workers[peer].pins > 0
+
+    def disconnect(self, peer: int, now: float) -> None:
+        """The peer has closed its socket or died, so none of its copies is running."""
+        if peer in self._schedulers:
+            engine = self._schedulers[peer]
+            self._drop_scheduler(engine, now)
+        elif peer in self.workers:
+            worker = self.workers.pop(peer)
+            self.transfers.disconnect(worker, now)
+            engine = worker.engine
+            del engine.workers[peer]
+        else:
+            return
+        self._reshape(engine)
+        if engine.scheduler is None and not engine.workers:
+            del self.engines[engine.id]
+
+    def _greet(self, peer: int, hello: protocol.Hello, now: float) -> None:
+        if peer in self._schedulers or peer in self.workers:
+            raise ProtocolError("a second hello")
+        groups = hello.groups if isinstance(hello, protocol.SchedulerHello) else ()
+        if math.lcm(*(group.block_tokens for group in groups)) > _MOST_CHUNK_TOKENS:
+            raise ProtocolError("block sizes that no chunk can hold whole")
+        engine = self.engines.setdefault(hello.engine, Engine(hello.engine))
+        if isinstance(hello, protocol.WorkerHello):
+            self.workers[peer] = Worker(peer, engine, hello)
+            engine.workers[peer] = hello
+        else:
+            self._drop_scheduler(engine, now)  # its old connection's end may not have been read yet
+            self._schedulers[peer] = engine
+            engine.scheduler, engine.hello, engine.joined = peer, hello, now
+            self.stats.of_engine(hello.name)
+            if hello.wants_removals:
+                self._removals.subscribers[peer] = None
+        self._reshape(engine)
+
+    def _drop_scheduler(self, engine: Engine, now: float) -> None:
+        if engine.scheduler is not None:
+            del self._schedulers[engine.scheduler]
+            self._removals.subscribers.pop(engine.scheduler, None)
+            self.tickets.close_all(engine, now)
+            engine.scheduler = engine.hello = None
+
+    def _reshape(self, engine: Engine) -> None:
+        engine.reshape(self.config.chunk_size, self.storage.index)
+        self.tickets.workers_changed(engine)
+
+    def _from_scheduler(self, engine: Engine, message: Message, now: float) -> None:
+        match message:
+            case protocol.Lookup():
+                self.tickets.look_up(engine, message, now)
+            case protocol.Started():
+                self.tickets.start(engine, message, now)
+            case protocol.Close():
+                self.tickets.close(engine, message, now)
+            case protocol.Stalled() if engine.hello:
+                self.stats.of_engine(engine.hello.name).stall_seconds += message.seconds
+            case _:
+                raise ProtocolError(f"{type(message).__name__} is not a scheduler's message")
+
+    def _from_worker(self, worker: Worker, message: Message, now: float) -> None:
+        match message:
+            case protocol.Transfer():
+                ticket = self.tickets.get(worker.engine, message.ticket)
+                job = self.transfers.begin(worker, message, ticket, now)
+                if ticket and isinstance(message, protocol.Load):
+                    self.tickets.begin_load(ticket, job.steps)
+            case protocol.Copied():
+                self.transfers.copied(worker, message, now)
+            case protocol.End():
+                self.transfers.end(worker, message.job, now)
+            case protocol.Withdraw():
+                self.transfers.withdraw(worker)
+            case _:
+                raise ProtocolError(f"{type(message).__name__} is not a worker's message")
+
+    def _new_sizing(self) -> Sizing:
+        index = self.storage.index
+        return Sizing(POLICIES[self.config.policy], index.ram.capacity, index.disk.capacity)

@@ -1,0 +1,22 @@
+"""All that the cache can do to the world."""
+
+from typing import Protocol
+
+from kvtier.core.tiers.ops import Op
+from kvtier.protocol import Message
+
+
+class Effects(Protocol):
+    def send(self, peer: int, message: Message) -> None:
+        """Nothing happens if the peer has gone."""
+
+    def submit(self, op: Op) -> None:
+        """Start the operation. It comes back through `Cache.finish`."""
+
+    def move(self, source: int, target: int, size: int) -> None:
+        """Move bytes within the pool, at once."""
+
+    def record(
+        self, arrived: float, prompt: int, output: int, prefix_hashes: list[bytes], per: int
+    ) -> None:
+        """Note a finished request in the trace; `per` is the tokens of a position."""

@@ -1,0 +1,1 @@
+"""Which chunks exist, where they are, and who keeps them there."""

@@ -1,0 +1,227 @@
+"""One entry for each position in a prefix, and where its chunks are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+
+from kvtier.core.chores import Chore
+from kvtier.core.eviction.base import Policy, Visit
+from kvtier.core.index.entry import Entry, File, Slot, rank
+from kvtier.core.index.forest import DiskForest, RamForest
+from kvtier.core.index.last_resort import LastResort
+from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.shards import ShardTable, ShardTables, bits
+from kvtier.core.index.sweep import BUCKETS, Sweep
+from kvtier.protocol import DISK, RAM
+
+_SWEPT_PER_SLICE = 160  # entries, and their chunks in RAM
+
+
+class Index:
+    """An entry stays while a tier has a chunk of it, it is held, or it has children.
+
+    Whoever creates an entry holds it or prunes it, and whoever removes chunks prunes.
+    """
+
+    def __init__(self, policy: Policy, ram_bytes: int, disk_bytes: int) -> None:
+        self.policy = policy
+        self.tables = ShardTables()
+        self.ram = RamForest(ram_bytes, policy.ranking(ram_bytes))
+        self.disk = DiskForest(disk_bytes, policy.ranking(disk_bytes))
+        self.last_resort = LastResort()
+        self.listeners: list[Listener] = []
+        self.sweeps: list[Sweep] = []
+        self._catching_up: Entry | None = None
+        # By the hash's first byte: one table of millions would stall the loop each time it grew.
+        self._buckets: list[dict[bytes, Entry]] = [{} for _ in range(BUCKETS)]
+
+    def __iter__(self) -> Iterator[Entry]:
+        for entry in chain.from_iterable(bucket.values() for bucket in self._buckets):
+            yield entry
+            if entry.windows is not None:
+                yield entry.windows
+
+    # Entries.
+
+    def get(self, prefix_hash: bytes) -> Entry | None:
+        return self._buckets[prefix_hash[0]].get(prefix_hash)
+
+    def entry(
+        self, prefix_hash: bytes, parent: Entry | None, table: ShardTable, visit: Visit
+    ) -> Entry:
+        """The entry of this position, which is made if there is none."""
+        bucket = self._buckets[prefix_hash[0]]
+        entry = bucket.get(prefix_hash)
+        if entry is None:
+            entry = bucket[prefix_hash] = Entry(prefix_hash, visit, table)
+        if entry.parent is None and parent is not None:
+            self._adopt(parent, entry)
+        return entry
+
+    def path(self, prefix_hashes: Sequence[bytes], table: ShardTable, visit: Visit) -> list[Entry]:
+        """The entries of a whole prefix. Following children spares the tables' cache misses."""
+        entries = []
+        entry: Entry | None = None
+        for prefix_hash in prefix_hashes:
+            child = entry.child if entry else None
+            if child is not None and child.prefix_hash == prefix_hash:
+                entry = child
+            else:
+                entry = self.entry(prefix_hash, entry, table, visit)
+            entries.append(entry)
+        return entries
+
+    def windows_of(self, entry: Entry) -> Entry:
+        """The position's leaf of windows, which is made if there is none."""
+        if entry.windows is None:
+            entry.windows = Entry(entry.prefix_hash, entry.visit, entry.table, parent=entry)
+        windows = entry.windows
+        # Files that were recovered before any engine had said that they are windows.
+        if entry.disk & entry.table.windowed:
+            self.catch_up(entry)
+            self.catch_up(windows)
+            for bit in bits(entry.disk & entry.table.windowed):
+                self._put_file(windows, bit, entry.file(bit))
+                self._take_files(entry, bit)
+        return windows
+
+    def prune(self, entry: Entry | None) -> None:
+        """Forget an entry that nothing keeps, and the ancestors that only it kept."""
+        while entry is not None and entry is not self._catching_up:
+            if entry.ram or entry.disk or entry.child or entry.windows or entry.is_held:
+                return
+            parent, entry.parent = entry.parent, None
+            if parent is not None and parent.windows is entry:
+                parent.windows = None
+            elif self.get(entry.prefix_hash) is entry:
+                del self._buckets[entry.prefix_hash[0]][entry.prefix_hash]
+                if parent is not None:
+                    _disown(parent, entry)
+            entry = parent
+
+    # Chunks.
+
+    def add_to_ram(self, entry: Entry, bit: int, slot: Slot) -> None:
+        at = rank(entry.ram, bit)
+        entry.slots = (*entry.slots[:at], slot, *entry.slots[at:])
+        entry.ram |= bit
+        self.ram.add(entry, bit)
+        self.tell_added(entry, bit, RAM)
+
+    def remove_from_ram(self, entry: Entry, mask: int, reason: Reason) -> tuple[Slot, ...]:
+        """Gives the slots that the chunks had."""
+        if mask == entry.ram:
+            removed, entry.slots = entry.slots, ()
+        else:
+            removed = tuple(map(entry.slot, bits(mask)))
+            entry.slots = tuple(map(entry.slot, bits(entry.ram & ~mask)))
+        entry.ram &= ~mask
+        self.ram.remove(entry, mask)
+        self.last_resort.note(entry)
+        if entry.parent is not None:
+            self.last_resort.note(entry.parent)
+        self.tell_removed(entry, mask, RAM, reason)
+        return removed
+
+    def add_to_disk(self, entry: Entry, bit: int, file: File) -> None:
+        self._put_file(entry, bit, file)
+        self.tell_added(entry, bit, DISK)
+
+    def remove_from_disk(self, entry: Entry, mask: int, reason: Reason) -> None:
+        self._take_files(entry, mask)
+        self.tell_removed(entry, mask, DISK, reason)
+
+    # News.
+
+    def tell_added(self, entry: Entry, mask: int, level: int) -> None:
+        for listener in self.listeners:
+            listener.added(entry, mask, level)
+
+    def tell_removed(self, entry: Entry, mask: int, level: int, reason: Reason) -> None:
+        for listener in self.listeners:
+            listener.removed(entry, mask, level, reason)
+
+    def tell_delayed(self, entry: Entry, mask: int, reason: Reason) -> None:
+        for listener in self.listeners:
+            listener.delayed(entry, mask, reason)
+
+    def tell_health_changed(self) -> None:
+        for listener in self.listeners:
+            listener.health_changed()
+
+    # Sweeps.
+
+    def sweep(self, change: Callable[[Entry], None]) -> Chore:
+        """Change every entry as it is now. Gives the chore that has to be run for it."""
+        self.sweeps.append(sweep := Sweep(change))
+        return self._run(sweep)
+
+    def catch_up(self, entry: Entry) -> None:
+        """Call before reading or adding an entry's chunks. It stays indexed until its turn."""
+        if self.sweeps:
+            self._catching_up = entry
+            for sweep in self.sweeps:
+                sweep.apply(entry)
+            self._catching_up = None
+
+    def _run(self, sweep: Sweep) -> Chore:
+        work = 0
+        for number in range(BUCKETS):
+            for entry in list(self._buckets[number].values()):
+                for each in filter(None, (entry.windows, entry)):
+                    work += 2 + len(each.slots)
+                    self.catch_up(each)
+                    self.prune(each)
+                if work >= _SWEPT_PER_SLICE:
+                    work = 0
+                    yield
+            sweep.pass_bucket(number)
+        self.sweeps.remove(sweep)
+        for number, bucket in enumerate(self._buckets):
+            self._buckets[number] = dict(bucket.items())  # a table never shrinks by itself
+            work += len(bucket) // 16
+            if work >= _SWEPT_PER_SLICE:
+                work = 0
+                yield
+
+    def _put_file(self, entry: Entry, bit: int, file: File) -> None:
+        at = rank(entry.disk, bit)
+        entry.files = (*entry.files[:at], file, *entry.files[at:])
+        entry.disk |= bit
+        self.disk.add(entry, bit)
+
+    def _take_files(self, entry: Entry, mask: int) -> None:
+        entry.files = tuple(map(entry.file, bits(entry.disk & ~mask)))
+        entry.disk &= ~mask
+        self.disk.remove(entry, mask)
+
+    def _adopt(self, parent: Entry, entry: Entry) -> None:
+        # Only an entry with children could close a cycle, through a bad name or message.
+        ancestor: Entry | None = parent if entry.child or parent is entry else None
+        while ancestor is not None:
+            if ancestor is entry:
+                return
+            ancestor = ancestor.parent
+        entry.parent = parent
+        if parent.child is None:
+            parent.child = entry
+        elif parent.branches is None:
+            parent.branches = {entry: None}
+        else:
+            parent.branches[entry] = None
+        if entry.disk:
+            self.disk.attach(entry)
+        if entry.ram:
+            self.ram.attach(entry)
+            self.last_resort.note(parent)
+
+
+def _disown(parent: Entry, entry: Entry) -> None:
+    if parent.branches is None:
+        parent.child = None
+        return
+    if parent.child is entry:
+        parent.child, _ = parent.branches.popitem()
+    else:
+        del parent.branches[entry]
+    if not parent.branches:
+        parent.branches = None

@@ -1,0 +1,206 @@
+"""Answers a ticket's lookup, and keeps its prefix safe and on its way to RAM."""
+
+from kvtier.core.effects import Effects
+from kvtier.core.eviction.base import Visit
+from kvtier.core.index.entry import Entry
+from kvtier.core.index.listener import Reason
+from kvtier.core.requests import probes
+from kvtier.core.requests.handoffs import Handoffs
+from kvtier.core.requests.match import PrefixMatch
+from kvtier.core.requests.prefetch.plan import cold_chunks
+from kvtier.core.requests.prefetch.planner import Planner
+from kvtier.core.requests.ticket import Ticket, TicketState
+from kvtier.core.requests.unanswered import Unanswered
+from kvtier.core.stats.stats import Stats
+from kvtier.core.tiers.lower import probe_seconds
+from kvtier.core.tiers.storage import Storage
+from kvtier.protocol import DISK, RAM, LookupResult
+
+_WORKERS_SECONDS = 1.0  # after a restart, workers reconnect a moment later than their scheduler
+
+
+class Lookups:
+    def __init__(
+        self, storage: Storage, planner: Planner, stats: Stats, effects: Effects, timeout: float
+    ) -> None:
+        self.handoffs = Handoffs(storage)
+        self.unanswered = Unanswered()
+        storage.index.listeners.append(self.unanswered)
+        self._storage = storage
+        self._planner = planner
+        self._stats = stats
+        self._effects = effects
+        self._timeout = timeout
+
+    def look_up(self, ticket: Ticket, now: float) -> None:
+        """Match, answer, hold, prefetch. If more may be found soon, it comes here again then."""
+        shape, index = ticket.engine.shape, self._storage.index
+        if shape is None:
+            self._wait_for_workers(ticket, now)
+            return
+        if ticket.hold is None:
+            ticket.positions = index.path(ticket.lookup.prefix_hashes, shape.table, Visit(now))
+        match = PrefixMatch(ticket.lookup, ticket.positions, shape, self._storage, now)
+        may_find_more = match.hit < match.limit and self._may_find_more(ticket, now)
+        if not may_find_more:
+            self.unanswered.remove(ticket)
+            ticket.state = TicketState.WAITING
+            self._answer(ticket, match, now)  # it is on its way before any bookkeeping is done
+        is_new = ticket.hold is None
+        if is_new:
+            ticket.hold = self._storage.holds.keep(ticket, ticket.positions)
+        if ticket.visit is None:
+            ticket.tiers = match.tiers
+            self._visit(ticket, match, now)
+        if is_new or not may_find_more:
+            self._plan(ticket, match)
+        if may_find_more:
+            self._wait_for_more(ticket, match, now)
+
+    def recheck(self, ticket: Ticket, lost: bool, now: float) -> None:
+        """Tell its scheduler how the prefetch is getting on, and if the hit has changed."""
+        shape, earlier = ticket.engine.shape, ticket.result
+        if shape is None or earlier is None:
+            return
+        match = PrefixMatch(ticket.lookup, ticket.positions, shape, self._storage, now)
+        self._answer(ticket, match, now)
+        if lost or match.hit != earlier.hit:
+            self._plan(ticket, match)
+
+    def end_plan(self, ticket: Ticket) -> None:
+        plan, ticket.plan = ticket.plan, None
+        if plan is not None:
+            _merge(ticket.fetched, plan.fetched)
+            self._planner.remove(plan)
+
+    def release(self, ticket: Ticket) -> None:
+        self.unanswered.remove(ticket)
+        self.end_plan(ticket)
+        self._stats.prefetches["wasted"] += sum(map(int.bit_count, ticket.fetched.values()))
+        for hold in filter(None, (*ticket.window_holds, ticket.hold)):
+            self._storage.holds.release(hold)
+        ticket.state, ticket.hold, ticket.window_holds = TicketState.RELEASED, None, []
+        ticket.positions, ticket.cold, ticket.fetched = [], {}, {}
+
+    # Before the answer.
+
+    def _wait_for_workers(self, ticket: Ticket, now: float) -> None:
+        engine, lookup = ticket.engine, ticket.lookup
+        deadline = engine.joined + _WORKERS_SECONDS
+        if now < deadline and lookup.prefix_hashes and not engine.trouble:
+            self.unanswered.wake_at(ticket, deadline)
+            return
+        self.release(ticket)
+        self._send(ticket, LookupResult(lookup.ticket, lookup.attempt))
+
+    def _may_find_more(self, ticket: Ticket, now: float) -> bool:
+        if self._handoff_may_grow(ticket, now):
+            return True
+        if ticket.probe_after or not self._is_for_remote(ticket):
+            return False
+        return now < ticket.asked + probe_seconds(self._timeout)
+
+    def _wait_for_more(self, ticket: Ticket, match: PrefixMatch, now: float) -> None:
+        remote, unanswered = self._storage.remote, self.unanswered
+        deadline = ticket.asked + probe_seconds(self._timeout)
+        if self._handoff_may_grow(ticket, now):
+            deadline = ticket.asked + self._timeout
+            unanswered.await_handoff(ticket)
+        if remote is None or not self._is_for_remote(ticket):
+            unanswered.wake_at(ticket, deadline)
+        elif now < ticket.probe_after:
+            unanswered.wake_at(ticket, ticket.probe_after)
+        elif remote.can_probe:
+            unanswered.for_probe.pop(ticket, None)
+            probes.probe(ticket, match, self._storage, remote, now, unanswered.wake)
+        else:
+            unanswered.for_probe[ticket] = None
+            unanswered.wake_at(ticket, deadline)
+
+    def _handoff_may_grow(self, ticket: Ticket, now: float) -> bool:
+        name = ticket.lookup.awaits
+        return bool(name) and now < ticket.asked + self._timeout and self.handoffs.may_grow(name)
+
+    def _is_for_remote(self, ticket: Ticket) -> bool:
+        """A hand-off that is made on this node is not."""
+        remote = self._storage.remote
+        return bool(remote and remote.readable) and ticket.lookup.awaits not in self.handoffs.leases
+
+    # The answer.
+
+    def _answer(self, ticket: Ticket, match: PrefixMatch, now: float) -> None:
+        lookup, ready, tiers = ticket.lookup, match.longest(RAM), match.tiers
+        ticket.tiers = ticket.tiers[: len(tiers)] + tiers[len(ticket.tiers) :]
+        wait = self._wait(ticket, match) if ready < match.hit else 0.0
+        # A hand-off should be in RAM, so the prefiller stores even what the disk has.
+        stored = match.stored(RAM if lookup.offers else DISK)
+        result = LookupResult(
+            lookup.ticket, lookup.attempt, match.hit, ready, match.floor, stored, wait, ticket.tiers
+        )
+        if result != ticket.result:
+            self._send(ticket, result)
+        ticket.hit_tokens = match.tokens(match.hit) if match.hit > match.start else 0
+        if ticket.hit_tokens and not wait and "read" not in ticket.trace.timeline:
+            ticket.note("read", now)
+        ticket.beyond_hit = self._why_no_more(ticket, match)
+
+    def _send(self, ticket: Ticket, result: LookupResult) -> None:
+        ticket.result = result
+        self._effects.send(ticket.peer, result)
+
+    def _wait(self, ticket: Ticket, match: PrefixMatch) -> float:
+        storage = self._storage
+        size = self._planner.backlog.bytes_until(ticket.order, cold_chunks(match.needed()))
+        if storage.remote and match.longest(DISK) < match.hit:
+            return size / storage.remote.read_speed
+        return size / storage.disks.read_speed
+
+    def _why_no_more(self, ticket: Ticket, match: PrefixMatch) -> Reason:
+        if match.hit >= match.limit:
+            return Reason.NEVER_STORED
+        reason = self._stats.why_gone(ticket.lookup.prefix_hashes[match.hit])
+        return reason or (Reason.LATE if ticket.lookup.awaits else Reason.NEVER_STORED)
+
+    # After it.
+
+    def _visit(self, ticket: Ticket, match: PrefixMatch, now: float) -> None:
+        """The request's first lookup is a use of its prefix, cached or not."""
+        lookup, shape, stats = ticket.lookup, match.shape, self._stats
+        count = len(match.positions) - 1 if lookup.tail_end else len(match.positions)
+        hashes, per = lookup.prefix_hashes[:count], shape.geometry.chunk_tokens
+        ticket.visit = self._storage.index.policy.visit(hashes, shape.position_bytes, now)
+        used = match.positions[:count]
+        used += filter(None, [match.windows[at] for at in shape.needed_windows(count * per)])
+        for entry in used:
+            entry.visit = ticket.visit
+        if hashes and not lookup.awaits:
+            stats.sizing.observe(hashes, shape.position_bytes, per, lookup.prompt_tokens, now)
+        differing = stats.note_namespace(lookup.fingerprint, ticket.engine.namespace)
+        if differing and not match.hit:
+            ticket.trace.differing_fields = differing
+        if lookup.offers:
+            self.handoffs.begin(ticket.engine.id, lookup, match)
+        self._storage.refill(used, now)
+
+    def _plan(self, ticket: Ticket, match: PrefixMatch) -> None:
+        """Queue what a load would need."""
+        self.end_plan(ticket)
+        steps = match.needed()
+        if not steps.entries:
+            return
+        if match.shape.windows:
+            leaves = [entry for entry in steps.entries if entry.position is not entry]
+            self._keep_windows(ticket, leaves)
+        ticket.plan = self._planner.add(ticket, ticket.engine.id, ticket.order, steps)
+        _merge(ticket.cold, ticket.plan.cold)
+
+    def _keep_windows(self, ticket: Ticket, leaves: list[Entry]) -> None:
+        kept = {leaf for hold in ticket.window_holds for leaf in hold.entries}
+        new = [leaf for leaf in leaves if leaf not in kept]
+        if new:
+            ticket.window_holds.append(self._storage.holds.keep(ticket, new))
+
+
+def _merge(chunks: dict[Entry, int], more: dict[Entry, int]) -> None:
+    for entry, mask in more.items():
+        chunks[entry] = chunks.get(entry, 0) | mask

@@ -1,0 +1,95 @@
+"""How much of a prefix can be had, and from where."""
+
+from typing import NamedTuple
+
+from kvtier.core.index.entry import Entry
+from kvtier.core.requests.shape import Shape
+from kvtier.core.tiers.storage import Storage
+from kvtier.protocol import ABSENT, DISK, RAM, REMOTE, Lookup
+
+_BEYOND = {worst: bytes(level > worst for level in range(256)) for worst in (RAM, DISK, REMOTE)}
+
+
+class Steps(NamedTuple):
+    """Chunks in the order that they are wanted: these masks of these entries."""
+
+    entries: list[Entry]
+    masks: list[int]
+
+
+class PrefixMatch:
+    """A snapshot of where each position of a lookup is. Lengths are in positions."""
+
+    def __init__(
+        self, lookup: Lookup, positions: list[Entry], shape: Shape, storage: Storage, now: float
+    ) -> None:
+        self.shape = shape
+        self.positions = positions
+        self._lookup = lookup
+        self.limit = len(positions)
+        if self.tokens(self.limit) > lookup.limit:
+            self.limit = min(self.limit, lookup.limit // shape.geometry.chunk_tokens)
+        self.start = min(lookup.start, self.limit)
+        self.windows = shape.existing_windows(positions) if shape.windows else []
+        self._full = storage.levels(positions, shape.full, now)
+        self._windowed = {
+            group: storage.levels(self.windows, shards, now)
+            for group, shards in shape.windows.items()
+        }
+        self.hit = self.longest(REMOTE)
+
+    def tokens(self, positions: int) -> int:
+        if positions == len(self.positions) and self._lookup.tail_end:
+            return self._lookup.tail_end
+        return positions * self.shape.geometry.chunk_tokens
+
+    def longest(self, worst: int) -> int:
+        """The longest hit that needs no tier slower than `worst`."""
+        hit = min(self._run(self.start, worst), self.limit)
+        while hit > self.start and self._window_level(hit) > worst:
+            hit -= 1
+        return hit
+
+    def stored(self, worst: int) -> int:
+        return self._run(0, worst)
+
+    @property
+    def floor(self) -> int:
+        return self._full.rfind(ABSENT, 0, self.start) + 1
+
+    @property
+    def tiers(self) -> bytes:
+        if self.shape.full.shards:
+            return self._full[: self.hit]
+        return bytes([self._window_level(self.hit)]) * self.hit
+
+    def needed(self) -> Steps:
+        """The chunks that loading the hit would copy."""
+        full = self.shape.full
+        entries = self.positions[self.start : self.hit] if full.shards else []
+        masks = [full[entry.table] for entry in entries]
+        for position, sets in self.shape.needed_windows(self.tokens(self.hit)).items():
+            leaf = self.windows[position] if self.start <= position < self.hit else None
+            if leaf is not None:
+                entries.append(leaf)
+                masks.append(sum(shards[leaf.table] for shards in sets))
+        return Steps(entries, masks)
+
+    def absent_positions(self) -> list[int]:
+        """Those that lack a chunk which a longer hit might need."""
+        first = self._run(self.start, REMOTE)
+        for group in self._windowed:
+            first = min(first, self.shape.geometry.first_chunk(group, self.tokens(self.hit + 1)))
+        levels = [self._full, *self._windowed.values()]
+        return [at for at in range(first, self.limit) if any(each[at] == ABSENT for each in levels)]
+
+    def _run(self, start: int, worst: int) -> int:
+        gap = self._full.translate(_BEYOND[worst]).find(1, start)
+        return len(self.positions) if gap < 0 else gap
+
+    def _window_level(self, hit: int) -> int:
+        level = RAM
+        for group, levels in self._windowed.items():
+            first = self.shape.geometry.first_chunk(group, self.tokens(hit))
+            level = max(level, max(levels[first:hit], default=RAM))
+        return level

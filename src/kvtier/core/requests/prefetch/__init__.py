@@ -1,0 +1,1 @@
+"""Brings what waiting requests will load into RAM, in their order and within a budget."""

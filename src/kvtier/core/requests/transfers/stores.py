@@ -1,0 +1,74 @@
+"""A store gets a new slot for each chunk that RAM lacks."""
+
+from dataclasses import dataclass
+
+from kvtier.core.index.entry import Entry, Hold, SlotState
+from kvtier.core.index.listener import Reason
+from kvtier.core.requests.transfers.job import Job, JobState
+from kvtier.core.tiers.ram import chunk_of, slot_of
+from kvtier.core.tiers.storage import Storage
+
+_ROOM_SECONDS = 1.0  # a store that waits keeps device blocks
+_TAKE_OVER_SECONDS = 0.25
+
+
+@dataclass(eq=False)
+class StoreJob(Job):
+    clears: int = 0  # of RAM, before it began
+    transient: frozenset[Entry] = frozenset()
+    pinned_since: float = 0.0  # when the oldest of its present slots was granted, at the latest
+
+
+class Stores:
+    def __init__(self, storage: Storage) -> None:
+        self.clears = 0
+        self._storage = storage
+
+    def grant(self, job: StoreJob, now: float) -> Hold | JobState | Reason | None:
+        """A pin on a slot for its next chunk, or None if RAM has that, or as for a load.
+
+        It does not rely on a read, which may fail, nor for long on another store, which may hang.
+        """
+        chunk, ram = job.next_chunk, self._storage.ram
+        if job.clears != self.clears:
+            return Reason.CLEARED
+        self._storage.index.catch_up(chunk.entry)
+        if chunk.in_ram:
+            return None
+        if self.can_leave_to_another(job, now):
+            return JobState.WAITS_FOR_CHUNK
+        pin = ram.begin_fill(job, chunk, SlotState.STORING, now, store=job.hold)
+        if pin is None:
+            return JobState.WAITS_FOR_ROOM if self._room_is_coming() else Reason.LATE
+        if not job.unreleased:
+            job.pinned_since = now
+        return pin
+
+    def can_leave_to_another(self, job: StoreJob, now: float) -> bool:
+        """Whether a worker that gets on is storing the job's next chunk."""
+        chunk = job.next_chunk
+        for pin in self._storage.ram.fills.get(chunk.entry, ()):
+            other = pin.owner
+            if pin.masks[0] == chunk.bit and isinstance(other, StoreJob):
+                moved = max(other.pinned_since, other.worker.progressed)
+                if other.clears == self.clears and now - moved < _TAKE_OVER_SECONDS:
+                    return True
+        return False
+
+    def is_late(self, job: StoreJob, now: float) -> bool:
+        waited = now - max(job.progressed, job.worker.progressed)
+        return job.state is JobState.WAITS_FOR_ROOM and waited >= _ROOM_SECONDS
+
+    def release(self, job: StoreJob, pin: Hold, copied: bool, now: float) -> None:
+        ram, chunk = self._storage.ram, chunk_of(pin)
+        if copied and job.clears == self.clears and slot_of(pin).state is SlotState.STORING:
+            ram.finish_fill(pin)
+            self._storage.write_behind(chunk, now, transient=chunk.entry in job.transient)
+        else:
+            ram.abandon_fill(pin, Reason.LATE)
+
+    def _room_is_coming(self) -> bool:
+        storage = self._storage
+        if storage.ram.making_room or storage.holds.pins or storage.index.sweeps:
+            return True
+        return any(tier.queue.reserves_any for tier in storage.lower)

@@ -1,0 +1,1 @@
+"""What the cache tells operators and routers about itself."""

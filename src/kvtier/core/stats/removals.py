@@ -1,0 +1,25 @@
+"""Tells the engines that publish KV events which positions have left this node."""
+
+from kvtier import protocol
+from kvtier.core.effects import Effects
+from kvtier.core.index.entry import Entry
+from kvtier.core.index.listener import Listener, Reason
+from kvtier.protocol import MAX_CHUNKS, REMOTE
+
+
+class Removals(Listener):
+    def __init__(self, effects: Effects) -> None:
+        self.subscribers: dict[int, None] = {}  # peers
+        self._effects = effects
+        self._unsent: list[bytes] = []
+
+    def removed(self, entry: Entry, mask: int, level: int, reason: Reason) -> None:
+        if self.subscribers and level != REMOTE and mask & ~(entry.ram | entry.disk):
+            self._unsent.append(entry.prefix_hash)
+
+    def send(self) -> None:
+        while self._unsent:
+            message = protocol.Removed(self._unsent[:MAX_CHUNKS])
+            del self._unsent[:MAX_CHUNKS]
+            for peer in self.subscribers:
+                self._effects.send(peer, message)

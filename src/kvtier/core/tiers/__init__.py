@@ -1,0 +1,1 @@
+"""RAM and the tiers below it: what is read, written and evicted, and when."""

@@ -1,0 +1,202 @@
+"""All disks together: one quota, one ranking, and what is worth writing."""
+
+from kvtier.core.chores import Chores
+from kvtier.core.config import Config
+from kvtier.core.index.entry import Chunk, Entry
+from kvtier.core.index.listener import Reason
+from kvtier.core.index.pages import PAGE_BYTES, padded
+from kvtier.core.index.shards import bits
+from kvtier.core.tiers.disk import DiskState, DiskTier
+from kvtier.core.tiers.lower import Parts
+from kvtier.core.tiers.ops import Outcome, Write
+from kvtier.core.tiers.placement import PLACEMENTS
+from kvtier.core.tiers.ram import chunk_of
+from kvtier.core.tiers.recovery import Recovery
+from kvtier.core.tiers.write_budget import WriteBudget
+
+_FULL_SECONDS = 60.0
+_PER_SLICE = 32  # entries evicted, or queued chunks passed on
+_MOST_UNDELETED = 4096
+
+
+def file_bytes(size: int) -> int:
+    return PAGE_BYTES + padded(size)
+
+
+class Disks:
+    def __init__(self, config: Config, parts: Parts, chores: Chores, now: float) -> None:
+        self.tiers = [DiskTier(number, parts, self) for number in range(config.disks)]
+        self.evictions = 0
+        self.starting = bool(self.tiers)  # the first scan has not ended
+        self._config = config
+        self._writing_bytes = 0
+        self._index = parts.index
+        self._chores = chores
+        self._placement = PLACEMENTS[config.disk_placement]()
+        self._recovery = Recovery(parts.index)
+        self._budget = None
+        if config.disk_write_budget:
+            self._budget = WriteBudget(config.disk_write_budget, now)
+        self._room = (0, 0.0)  # what the file system had room for when it filled, and until when
+
+    @property
+    def used(self) -> int:
+        """The files with their headers, and those being written."""
+        forest = self._index.disk
+        return forest.padded + forest.chunks * PAGE_BYTES + self._writing_bytes
+
+    @property
+    def recovering(self) -> bool:
+        return any(disk.state is DiskState.SCANNING and disk.up for disk in self.tiers)
+
+    @property
+    def read_speed(self) -> float:
+        """Of one prefix: on all disks at once, or on one."""
+        speeds = [disk.read_speed for disk in self.tiers if disk.readable] or [1.0]
+        return sum(speeds) if self._placement.stripes else sum(speeds) / len(speeds)
+
+    def write_behind(self, chunk: Chunk, now: float) -> None:
+        """Queue a chunk in RAM, unless a good file of it exists or it is not worth the write."""
+        if not self.tiers or self._has_or_will_have(chunk):
+            return
+        if self._budget is not None and not self._admit(self._budget, chunk, now):
+            return
+        self._enqueue(chunk, now)
+
+    def advance(self, now: float) -> bool:
+        """True if there is more to do at once."""
+        more = False
+        for disk in self.tiers:
+            if disk.queue and not disk.takes_writes(now):
+                more |= self._pass_queue_on(disk, now)
+        # One disk at a time, the one that is furthest ahead of the index.
+        scanned = max(self.tiers, key=lambda disk: len(disk.unindexed), default=None)
+        if scanned and scanned.unindexed and len(scanned.deletions) < _MOST_UNDELETED:
+            self._recovery.advance(scanned, now)
+            return True
+        if self.starting and not self.recovering:
+            self._end_start()
+        if self.used > self._index.disk.capacity and not self.recovering:
+            more |= self._trim(now)
+        return more
+
+    def clear(self) -> None:
+        """The caller sweeps the index."""
+        for disk in self.tiers:
+            disk.wipe()
+
+    # For the disks.
+
+    def make_room(self, chunk: Chunk, now: float) -> bool:
+        """If this gives True, the chunk's file is counted until its write has ended."""
+        size, (room, until) = file_bytes(chunk.shard.size), self._room
+        quota = room if now < until and room >= size else self._index.disk.capacity
+        visit = chunk.entry.visit
+        # Past the quota by more than a write could cause, it is trimmed in slices instead.
+        while self.used <= self._index.disk.capacity and size <= quota < self.used + size:
+            victim = self._index.disk.ranking.worst(now, lambda tail: tail.visit is not visit)
+            if victim is None:
+                break
+            self._evict(victim)
+        if self.used + size > quota:
+            return False
+        self._writing_bytes += size
+        return True
+
+    def finish_write(self, disk: DiskTier, op: Write, now: float) -> None:
+        chunk, ref = chunk_of(op.pins[0]), op.refs[0]
+        self._writing_bytes -= file_bytes(ref.size)
+        self._index.catch_up(chunk.entry)
+        if op.void:
+            if op.outcome is Outcome.OK:
+                disk.deletions.add(ref)
+                disk.deletions.voided.add(ref.key)
+        elif op.outcome is Outcome.OK:
+            if chunk.on_disk:  # the file that it replaces could not be read
+                same_file = (
+                    disk.holds(chunk.entry) & chunk.bit and disk.ref(chunk, ref.offset) == ref
+                )
+                self.drop(chunk.entry, chunk.bit, Reason.LATE, delete=not same_file)
+            self._index.add_to_disk(chunk.entry, chunk.bit, disk.file_for(chunk, ref.parent))
+        else:
+            self._write_failed(disk, op.outcome, now)
+            if chunk.in_ram:
+                self._enqueue(chunk, now)  # another disk may take it
+
+    def drop(self, entry: Entry, mask: int, reason: Reason, delete: bool = True) -> None:
+        if not mask:
+            return
+        for bit in bits(mask) if delete else ():
+            disk = self.tiers[entry.file(bit).disk]
+            disk.deletions.add(disk.ref(Chunk(entry, bit)))
+        self._index.remove_from_disk(entry, mask, reason)
+
+    def forget(self, disk: DiskTier) -> None:
+        def forget_files(entry: Entry) -> None:
+            self.drop(entry, disk.holds(entry), Reason.EVICTED, delete=False)
+
+        self._chores.add(self._index.sweep(forget_files))
+
+    def _evict(self, entry: Entry) -> None:
+        self._index.catch_up(entry)
+        self.evictions += entry.disk.bit_count()
+        self.drop(entry, entry.disk, Reason.EVICTED)
+        self._index.prune(entry)
+
+    def _trim(self, now: float) -> bool:
+        """Back to the quota, after a restart with a smaller one."""
+        if any(len(disk.deletions) >= _MOST_UNDELETED for disk in self.tiers):
+            return False
+        for _ in range(_PER_SLICE):
+            victim = self._index.disk.ranking.worst(now)
+            if victim is None or self.used <= self._index.disk.capacity:
+                return False
+            self._evict(victim)
+        return True
+
+    def _end_start(self) -> None:
+        self.starting = False
+        self._recovery.finish()
+        if self._config.recovered_share:
+            forest = self._index.disk
+            forest.capacity += int(self.used * self._config.recovered_share)
+            self._index.policy.resize(forest.ranking, forest.capacity)
+
+    def _has_or_will_have(self, chunk: Chunk) -> bool:
+        if chunk.on_disk:
+            disk = self.tiers[chunk.entry.file(chunk.bit).disk]
+            if disk.readable and chunk not in disk.suspects:
+                return True
+        return any(disk.will_have(chunk) for disk in self.tiers)
+
+    def _admit(self, budget: WriteBudget, chunk: Chunk, now: float) -> bool:
+        parent = chunk.entry.parent
+        if parent is not None and parent.ram:
+            first = Chunk(parent, next(bits(parent.ram)))
+            if not self._has_or_will_have(first):
+                return False
+        worth = self._index.policy.worth(chunk.entry.visit, now)
+        return budget.admit(file_bytes(chunk.shard.size), worth, now)
+
+    def _enqueue(self, chunk: Chunk, now: float) -> None:
+        """If no disk takes it, it is queued again when it is next used."""
+        disks = [disk for disk in self.tiers if disk.takes_writes(now)]
+        if disks:
+            self._placement.choose(chunk.entry, disks).queue.add(chunk, now)
+
+    def _pass_queue_on(self, disk: DiskTier, now: float) -> bool:
+        for _ in range(min(len(disk.queue), _PER_SLICE)):
+            chunk = disk.queue.first()
+            disk.queue.remove(chunk)
+            self._enqueue(chunk, now)
+        return bool(disk.queue)
+
+    def _write_failed(self, disk: DiskTier, outcome: Outcome, now: float) -> None:
+        disk.write_health.fail(now)
+        if outcome is Outcome.FULL and len(self.tiers) == 1:
+            # The file system is smaller than the quota: recycle the room that we have.
+            self._room = (self.used, now + _FULL_SECONDS)
+        elif outcome is Outcome.FULL:
+            victim = self._index.disk.ranking.worst(now, lambda tail: bool(disk.holds(tail)))
+            if victim is not None:
+                self._evict(victim)

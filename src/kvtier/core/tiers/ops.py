@@ -1,0 +1,85 @@
+"""The I/O that the cache asks of a lower tier's back end."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from kvtier.core.index.entry import Hold
+
+
+class Outcome(Enum):
+    OK = "ok"
+    MISSING = "missing"
+    CORRUPT = "corrupt"
+    FULL = "full"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    LOST = "lost"  # the place that held all the tier's chunks has gone
+
+
+class ChunkRef(NamedTuple):
+    """A chunk as the I/O threads see it."""
+
+    key: bytes
+    parent: bytes
+    size: int
+    offset: int = 0
+
+
+class StoredChunk(Struct, gc=False):
+    """What a scan finds."""
+
+    key: bytes
+    parent: bytes
+    size: int
+    age: float
+
+
+class Op(Struct, eq=False, kw_only=True):
+    tier: int  # its place in the list of lower tiers
+    started: float
+    outcome: Outcome = Outcome.OK  # set by the I/O thread, as are the results
+    void: bool = False  # its result must not be used, as after a clear
+
+
+class Read(Op):
+    ref: ChunkRef
+    pin: Hold
+
+
+class Write(Op):
+    refs: list[ChunkRef]
+    pins: list[Hold]
+    evicted: list[ChunkRef] = []  # to delete first
+
+
+class Delete(Op):
+    evicted: list[ChunkRef]
+
+
+class Probe(Op):
+    """Which keys exist. Each row is a position's keys; the first `essential` form a prefix."""
+
+    rows: list[list[bytes]]
+    essential: int
+    found: set[bytes] = set()
+
+
+class Check(Op):
+    """Whether the back end works. It reconnects, or makes its folder again, if it must."""
+
+
+class Scan(Op):
+    """Lists some of what is stored, and moves the cursor on: to None after the last."""
+
+    cursor: int | None
+    found: list[StoredChunk] = []
+
+
+class Wipe(Op):
+    """Makes all that is stored unreachable, even after a restart."""
+
+
+class Purge(Op):
+    """Frees the space of what has been wiped, which may take long."""

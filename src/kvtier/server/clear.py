@@ -1,0 +1,86 @@
+"""Empties tiers, and waits until that is done. Traffic goes on meanwhile."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+from kvtier.core.tiers.disk import DiskState, DiskTier
+from kvtier.core.tiers.ops import Purge, Write
+from kvtier.errors import UserError
+from kvtier.protocol import TIERS
+from kvtier.server.node import Node
+
+_CHOICES = {"": ("ram", "disk"), "all": TIERS} | {tier: (tier,) for tier in TIERS}
+_STUCK_SECONDS = 10.0
+
+
+async def clear(node: Node, choice: str) -> dict[str, list[str]]:
+    if choice not in _CHOICES:
+        raise UserError(f"There is no tier {choice[:40]!r}: choose ram, disk, remote or all")
+    if choice == "remote" and node.remote is None:
+        raise UserError("This server has no remote tier: it was started without --remote")
+    tiers = _CHOICES[choice]
+    if choice == "ram":
+        await flush(node)
+    await _forget(node, tiers)
+    if "remote" in tiers and node.remote is not None:
+        try:
+            await asyncio.to_thread(node.remote.wipe)
+        except Exception as error:
+            problem = node.remote.describe(error)
+            raise UserError(f"The remote was not cleared ({problem}). Try again.") from None
+        await _forget(node, tiers)  # lookups may have fetched entries during the wipe
+    if "disk" in tiers:
+        await _wait_for_disks(node)
+    return {"cleared": list(tiers)}
+
+
+async def flush(node: Node) -> None:
+    """Wait a while for the lower tiers to get what is on its way to them."""
+    await drain(lambda: sum(tier.pending_writes for tier in node.cache.storage.lower))
+
+
+async def drain(work_left: Callable[[], float]) -> None:
+    """Waits for as long as the work keeps shrinking: a large tier takes minutes to delete."""
+    least = deadline = math.inf
+    while (left := work_left()) and time.monotonic() < deadline:
+        if left < least:
+            least, deadline = left, time.monotonic() + _STUCK_SECONDS
+        await asyncio.sleep(0.005)
+
+
+async def _forget(node: Node, tiers: tuple[str, ...]) -> None:
+    storage = node.cache.storage
+    node.cache.clear(tiers, node.clock.now())
+    node.step_soon()
+    sweep = storage.index.sweeps[-1]
+    while sweep in storage.index.sweeps:
+        await asyncio.sleep(0.005)
+
+    def voided_writes() -> int:
+        running = (op for tier in storage.lower for op in tier.running)
+        return sum(op.void and isinstance(op, Write) for op in running)
+
+    await drain(voided_writes)
+
+
+async def _wait_for_disks(node: Node) -> None:
+    disks = node.cache.storage.disks.tiers
+
+    def work_left() -> float:
+        if not any(_is_clearing(disk) and disk.up for disk in disks):
+            return 0
+        return 1 / (1 + sum(disk.purged for disk in node.disks))
+
+    await drain(work_left)
+    if any(map(_is_clearing, disks)):
+        raise UserError(
+            "Some files could not be deleted yet, and a restart might serve them again. "
+            "The server keeps trying: see `kvtier status` for errors, and clear again."
+        )
+
+
+def _is_clearing(disk: DiskTier) -> bool:
+    purging = disk.must_purge or disk.is_running(Purge)
+    return disk.state is DiskState.WIPING or purging or bool(disk.deletions.voided)
