@@ -32,6 +32,12 @@ def disk(tmp_path):
         yield disk
 
 
+def scanned(disk):
+    files, cursor = disk.scan(0)
+    assert cursor is None
+    return {ChunkRef(file.key, file.parent, file.size) for file in files}
+
+
 def test_keys_of_format_1_never_change():
     salt, part = keys.digest({"model": "m", "dtype": "f"}), keys.shard_id({"shard": 0, "group": 1})
     assert [keys.prefix_hash(salt, block) + part for block in (b"1", b"2")] == [
@@ -41,7 +47,7 @@ def test_keys_of_format_1_never_change():
 
 
 def test_files_of_format_1_stay_readable(disk, pool):
-    assert {ref for ref, _ in disk.scan()} == {FIRST, SECOND}
+    assert scanned(disk) == {FIRST, SECOND}
     for ref in (FIRST, SECOND):
         assert disk.read(ref, pool) is Outcome.OK
         assert pool[: ref.size] == bytes(range(ref.size))
@@ -50,7 +56,7 @@ def test_files_of_format_1_stay_readable(disk, pool):
 def test_a_scan_leaves_files_alone_that_are_not_chunks(disk):
     (stranger := Path(disk.path(FIRST)).with_name("notes.txt")).touch()
     (disk.root / "README").touch()
-    assert len(list(disk.scan())) == 2 and stranger.exists()
+    assert len(scanned(disk)) == 2 and stranger.exists()
 
 
 @pytest.mark.fault(2)

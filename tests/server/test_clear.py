@@ -1,11 +1,16 @@
 import asyncio
+import itertools
 import os
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
-from kvtier.core.chunk import Visit
-from kvtier.server import node
+from kvtier.core.eviction.base import Visit
+from kvtier.core.index.entry import Chunk, SlotState
+from kvtier.core.index.shards import Shard
+from kvtier.server import clear, node
+from kvtier.server.lag import TimedSelector
 from kvtier.settings import Settings
 
 
@@ -13,17 +18,25 @@ from kvtier.settings import Settings
 def test_what_is_fetched_while_the_remote_is_being_wiped_goes_too(monkeypatch):
     async def clear_all():
         monkeypatch.setattr(node, "open_remote", lambda *_: remote)
-        served = node.Node(Settings(ram=1 << 20, remote="valkey://127.0.0.1:1"))
-        storage = served.cache.storage
+        served = node.Node(Settings(ram=1 << 20, remote="valkey://127.0.0.1:1"), TimedSelector())
+        storage, shard = served.cache.storage, Shard(bytes(8), 100)
 
         def fetch():
-            chunk = storage.index.claim(bytes(24), 100, None, Visit(0))
-            storage.ram.install(chunk, storage.ram.allocate(100, 0))
+            table = storage.index.tables.table_for(shard)
+            chunk = Chunk(storage.index.entry(bytes(16), None, table, Visit(0)), table.add(shard))
+            storage.ram.finish_fill(storage.ram.begin_fill(None, chunk, SlotState.READING, 0))
 
         remote.wipe.side_effect = fetch
-        await served.clear("all")
+        await clear.clear(served, "all")
         os.close(served.pool.fd)
-        return storage.index.ram.count
+        return storage.index.ram.chunks
 
     remote = Mock()
     assert asyncio.run(clear_all()) == 0 and remote.wipe.called
+
+
+def test_a_clear_waits_while_files_go_and_gives_up_when_none_does(monkeypatch):
+    monkeypatch.setattr(clear, "time", SimpleNamespace(monotonic=itertools.count(step=2).__next__))
+    left = itertools.chain(range(50, 7, -1), itertools.repeat(7))
+    asyncio.run(clear.drain(left.__next__))
+    assert next(left) == 7

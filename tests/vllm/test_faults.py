@@ -58,13 +58,6 @@ def test_a_load_that_fails_its_checksum_is_recomputed_once(engine, server, kind,
     server.clear("ram")
     for path in set(server.files()) - set(first):
         flip_a_byte(path)
-    order = rig.tracker.stores.order
-
-    def order_after_the_reads(*arguments):  # a store skips a chunk that is being read
-        server.wait_for(lambda status: not status["tiers"]["disk"]["queues"][0]["depth"])
-        order(*arguments)
-
-    rig.tracker.stores.order = order_after_the_reads
     answer = rig.ask(tokens)
     # A prefetch may notice before the load is admitted, and then even a hybrid keeps the start.
     assert answer.cached in (kept, 512)
