@@ -15,6 +15,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has lost all its engines. See their logs."
+      - alert: KVTierLoopLags
+        expr: >-
+          sum by (instance) (rate(kvtier_loop_lag_seconds_count[5m]))
+          - sum by (instance) (rate(kvtier_loop_lag_seconds_bucket{le="0.05"}[5m])) > 1 / 60
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} pauses for over 50 ms every minute. Give it a core of its own."
       - alert: KVTierTierDown
         expr: kvtier_tier_up == 0
         for: 2m

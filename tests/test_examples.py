@@ -70,8 +70,9 @@ def test_the_docs_list_every_metric_with_its_type_and_labels(served):
         f"kvtier_{name}" + "_total" * (kind == "counter"): kind
         for name, (kind, _) in METRICS.items()
     }
-    for name, _, labels in rows:
-        assert set(re.findall(r"\w+", labels)) == served[name].keys(), name
+    for name, kind, labels in rows:
+        sample = f"{name}_bucket" if kind == "histogram" else name
+        assert set(re.findall(r"\w+", labels)) == served[sample].keys(), name
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from kvtier.cli.bench import app
 from kvtier.errors import UserError
+from kvtier.protocol.status import LoopStatus
 from kvtier.tools.bench.compare import compare
 from kvtier.tools.bench.node import phases
 from kvtier.tools.bench.node.engine import Engine, prompt_of
@@ -47,7 +48,7 @@ def test_a_wrong_hit_gives_no_figure():
 def test_a_phase_counts_only_its_own_steps():
     def loop(longest, *counts):
         buckets = dict(zip(("0.005", "0.02", "0.5"), counts, strict=True))
-        return {"steps": counts[-1], "longest_seconds": longest, "buckets": buckets}
+        return LoopStatus(steps=counts[-1], longest_seconds=longest, buckets=buckets)
 
     before = loop(0.1, 90, 95, 100)
     assert longest_step(before, loop(0.1, 288, 295, 300)) == 0.02

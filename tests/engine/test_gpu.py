@@ -137,7 +137,7 @@ def test_a_second_batch_is_queued_while_the_first_runs(lab, server, make_kv):
     kv = make_kv(sizes=(4096, 512, 64))
     engine = kv.engine(lab, copy_path="batch")
     kv.gpu.fault = lambda batch: "hang"
-    engine.shard.start([Store(1, 0, engine.pieces(HASHES, None))])
+    engine.shard.start([Store(1, 0, engine.copies(HASHES, None))])
     until(lambda: len(kv.gpu.batches) == 2 and kv.gpu.hanging.is_set())
     assert len({batch.stream for batch in kv.gpu.batches}) == 1  # so they end in turn
     kv.gpu.released.set()
@@ -209,7 +209,7 @@ def test_a_hung_copy_fails_its_job_and_keeps_its_slots_until_it_ends(
     engine.store(HASHES)
     kv.gpu.fault = lambda batch: hang
     prefix_hashes = HASHES if kind is Load else hashes_of("other", 4)
-    job = finish(engine, kind(100, 0, engine.pieces(prefix_hashes, None)))
+    job = finish(engine, kind(100, 0, engine.copies(prefix_hashes, None)))
     assert (job.copied, job.stuck) == (0, list(range(8)))
     assert engine.shard.load_hung == (kind is Load) and "a copy has hung" in caplog.text
 
@@ -235,7 +235,7 @@ def test_an_engine_stops_though_a_copy_hangs(lab, server, make_kv):
     kv = make_kv()
     engine = kv.engine(lab, copy_path="batch", deadline=1)
     kv.gpu.fault = lambda batch: "hang"
-    engine.shard.start([Store(1, 0, engine.pieces(HASHES, None))])
+    engine.shard.start([Store(1, 0, engine.copies(HASHES, None))])
     assert kv.gpu.hanging.wait(30)
     engine.close()
     assert server.status()["pins"] == 4 and kv.gpu.registered
@@ -247,7 +247,7 @@ def test_a_dead_servers_pool_stays_mapped_until_its_copies_end(lab, server, make
     kv = make_kv()
     engine = kv.engine(lab, copy_path="kernel", deadline=1)
     kv.gpu.fault = lambda batch: "hang"
-    engine.shard.start([Store(1, 0, engine.pieces(HASHES, None))])
+    engine.shard.start([Store(1, 0, engine.copies(HASHES, None))])
     assert kv.gpu.hanging.wait(30)
     first_pool = set(kv.gpu.registered)
     server.kill()

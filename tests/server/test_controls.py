@@ -61,7 +61,7 @@ def test_bad_clients_are_refused_with_a_reason_and_the_server_lives(lab):
         (frames(SCHEDULER, protocol.End(1)), "not a scheduler's"),
         (frames(SCHEDULER, protocol.Lookup(1, [b"../../etc/passwd/"])), "bad frame"),
         (frames(SCHEDULER, protocol.Lookup(1, [bytes(16)] * (protocol.MAX_CHUNKS + 1))), "length"),
-        (frames(WORKER, protocol.Copied(1, 1)), "more pieces copied"),
+        (frames(WORKER, protocol.Copied(1, 1)), "more chunks copied"),
         (frames(WORKER, protocol.Load(1, 1, [protocol.ChunkKey(0, bytes(16), 1)])), "a group"),
     ]:
         assert reason in refusal(lab.socket, data)

@@ -58,7 +58,7 @@ def test_a_load_ends_when_the_server_dies_or_freezes_and_caching_resumes(lab, nu
     server.kill()
     server = lab.server("--disk", lab.disk, "--disk-bandwidth", "100kB")
     engine = lab.engine()
-    engine.shard.start([Load(1000, 0, engine.pieces(hashes_of("a", 100), None))])
+    engine.shard.start([Load(1000, 0, engine.copies(hashes_of("a", 100), None))])
     until(lambda: server.status()["tiers"]["ram"]["chunks"])
     os.kill(server.pid, number)
     finished = []

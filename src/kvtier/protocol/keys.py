@@ -1,7 +1,7 @@
 """Key format 1. A change here makes all stored chunks unreachable.
 
-A key is a link and a part. The link names a place in a prefix, within a namespace. The part
-names one KV group on one shard, with all that decides how its bytes are laid out.
+A key is a prefix hash and a shard id. The hash names a position in a prefix, within a namespace.
+The id names one KV group on one shard, with all that decides how its bytes are laid out.
 """
 
 import hashlib

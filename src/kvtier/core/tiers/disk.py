@@ -69,6 +69,7 @@ class DiskTier(LowerTier):
         self._cursor: int | None = 0
         self._read_errors = 0  # in a row
         self._stalled = False
+        self._is_lost = False
 
     @property
     def up(self) -> bool:
@@ -127,7 +128,8 @@ class DiskTier(LowerTier):
 
     def _start_over(self, state: DiskState) -> None:
         for op in (*self.running, *self.overdue):
-            self.void(op, Reason.CLEARED if state is DiskState.WIPING else Reason.EVICTED)
+            if isinstance(op, Scan | Wipe):
+                op.void = True
         self.state, self._cursor, self.unindexed = state, 0, []
 
     # Starting work.
@@ -182,7 +184,7 @@ class DiskTier(LowerTier):
                 self.deletions.retry(op.evicted, now)
             else:
                 self.deletions.done(op.evicted)
-        if op.outcome is Outcome.LOST and not op.void:
+        if op.outcome is Outcome.LOST and not self._is_lost:
             self._lose(now)
         if isinstance(op, Write):
             self._owner.finish_write(self, op, now)
@@ -191,7 +193,7 @@ class DiskTier(LowerTier):
         elif isinstance(op, Scan | Wipe | Purge):
             self._finish_upkeep(op, now)
         elif isinstance(op, Check) and op.outcome is Outcome.OK:
-            self._read_errors = 0
+            self._read_errors, self._is_lost = 0, False
 
     def _finish_read(self, op: Read, now: float) -> None:
         chunk = chunk_of(op.pin)
@@ -201,7 +203,7 @@ class DiskTier(LowerTier):
             if self._stalled and not self.overdue:
                 self._stalled = False
                 self.reads.forget()  # or its hits would be recomputed long after the stall
-        elif op.void or not self._is_indexed(op.ref, chunk):
+        elif op.void or not self.is_indexed(op.ref, chunk):
             return
         elif op.outcome in (Outcome.MISSING, Outcome.CORRUPT):
             self._owner.drop(chunk.entry, chunk.bit, reason_for(op.outcome))
@@ -211,7 +213,7 @@ class DiskTier(LowerTier):
             if self._read_errors >= _ERRORS_BEFORE_PAUSE:
                 self.health.fail(now)
 
-    def _is_indexed(self, ref: ChunkRef, chunk: Chunk) -> bool:
+    def is_indexed(self, ref: ChunkRef, chunk: Chunk) -> bool:
         """Whether the index still has the chunk in this very file."""
         self._index.catch_up(chunk.entry)
         return bool(self.holds(chunk.entry) & chunk.bit) and self.ref(chunk, ref.offset) == ref
@@ -237,6 +239,7 @@ class DiskTier(LowerTier):
 
     def _lose(self, now: float) -> None:
         """Its files are forgotten, not deleted. A scan finds them again if they come back."""
+        self._is_lost = True
         self.health.fail(now)
         if self.state is DiskState.WIPING:
             return

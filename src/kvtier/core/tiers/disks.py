@@ -113,10 +113,7 @@ class Disks:
                 disk.deletions.voided.add(ref.key)
         elif op.outcome is Outcome.OK:
             if chunk.on_disk:  # the file that it replaces could not be read
-                same_file = (
-                    disk.holds(chunk.entry) & chunk.bit and disk.ref(chunk, ref.offset) == ref
-                )
-                self.drop(chunk.entry, chunk.bit, Reason.LATE, delete=not same_file)
+                self.drop(chunk.entry, chunk.bit, Reason.LATE, not disk.is_indexed(ref, chunk))
             self._index.add_to_disk(chunk.entry, chunk.bit, disk.file_for(chunk, ref.parent))
         else:
             self._write_failed(disk, op.outcome, now)

@@ -46,8 +46,10 @@ class Recovery:
             entry = index.windows_of(entry)
         index.catch_up(entry)
         chunk = Chunk(entry, bit)
-        if chunk.on_disk:  # on another disk too, or under another name
-            disk.deletions.add(ChunkRef(file.key, file.parent, file.size))
+        if chunk.on_disk:
+            ref = ChunkRef(file.key, file.parent, file.size)
+            if not disk.is_indexed(ref, chunk):  # it is on another disk, or under another name
+                disk.deletions.add(ref)
             return None
         index.add_to_disk(entry, bit, disk.file_for(chunk, file.parent))
         return chunk

@@ -111,15 +111,15 @@ class StandIn:
 
     def store(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None = None) -> int:
         """How many of the chunks the server now has."""
-        chunks = self.pieces(prefix_hashes, blocks)
+        chunks = self.copies(prefix_hashes, blocks)
         return self._run(Store(next(self._numbers), self.ticket, chunks))
 
     def load(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None = None) -> int:
         """How many of the leading chunks arrived."""
-        chunks = self.pieces(prefix_hashes, blocks)
+        chunks = self.copies(prefix_hashes, blocks)
         return self._run(Load(next(self._numbers), self.ticket, chunks))
 
-    def pieces(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None) -> list[ChunkCopy]:
+    def copies(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None) -> list[ChunkCopy]:
         per = self.chunk_blocks
         table = list(range(len(prefix_hashes) * per) if blocks is None else blocks)
         chunks, parent = [], None

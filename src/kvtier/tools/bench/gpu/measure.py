@@ -57,7 +57,7 @@ class Traffic:
         timed(lambda: engine.store(self._prefix_hashes, self._blocks), self._chunks)
         engine.look_up(self._prefix_hashes)
         engine.ticket = 0  # that one stays open, so that no store evicts what is loaded
-        self._loaded = engine.pieces(self._prefix_hashes, self._blocks)
+        self._loaded = engine.copies(self._prefix_hashes, self._blocks)
 
     def load_speed(self) -> float:
         return self.bytes / timed(
@@ -65,7 +65,7 @@ class Traffic:
         )
 
     def store_speed(self) -> float:
-        prefix_hashes = self._new_links()
+        prefix_hashes = self._new_hashes()
         return self.bytes / timed(
             lambda: self._engine.store(prefix_hashes, self._blocks), self._chunks
         )
@@ -77,8 +77,8 @@ class Traffic:
         if Load not in self._running:
             transfers.append(Load(next(self._numbers), 0, self._loaded))
         if Store not in self._running:
-            pieces = self._engine.pieces(self._new_links(), self._blocks)
-            transfers.append(Store(next(self._numbers), 0, pieces))
+            copies = self._engine.copies(self._new_hashes(), self._blocks)
+            transfers.append(Store(next(self._numbers), 0, copies))
         self._running.update(map(type, transfers))
         self._engine.shard.start(transfers)
 
@@ -93,7 +93,7 @@ class Traffic:
             if job.missing:
                 raise CopyError("a transfer failed beside the model: run kvtier doctor")
 
-    def _new_links(self) -> list[bytes]:
+    def _new_hashes(self) -> list[bytes]:
         return hashes_of(f"stored {next(self._numbers)}", self._chunks)
 
 
