@@ -1,6 +1,7 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -23,11 +24,18 @@ def folder():
         yield Path(name)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_compiler():
+    """Even with --enforce-eager, vLLM would have g++ build kernels for log-probabilities."""
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        yield
+
+
 @pytest.fixture
 def patient_engines(request, monkeypatch):
     """A tiny model computes so fast that one slow read would rightly make it decline disk hits."""
     paths = Path(__file__).with_name("patient"), request.config.rootpath
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)), prepend=os.pathsep)
 
 
 @pytest.fixture(autouse=True)

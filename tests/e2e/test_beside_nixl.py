@@ -7,12 +7,12 @@ import pytest
 from kvtier.tools.bench.systems import nixl
 from kvtier.tools.harness.processes import (
     CacheServer,
-    Engine,
     Router,
     free_port,
     together,
     wait_until,
 )
+from tests.e2e.forked import ForkedEngine
 from tests.support.serving import TINY_FLAGS, ask, prompt, recomputed, settle, sources, tiny_model
 
 pytestmark = pytest.mark.fault(15)
@@ -44,7 +44,8 @@ def engines(servers, folder):
         children = [theirs, ours | {"kv_connector_extra_config": keys}][::order]
         multi = {"kv_connector": "MultiConnector", "kv_role": role}
         multi["kv_connector_extra_config"] = {"connectors": children}
-        return Engine(model, *TINY_FLAGS, connector=multi, env=env, log=folder / f"{name}.log")
+        log = folder / f"{name}.log"
+        return ForkedEngine(model, *TINY_FLAGS, connector=multi, env=env, log=log)
 
     made = {
         "prefiller": engine("prefiller", "kv_producer", servers[0], 1),

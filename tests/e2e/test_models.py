@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from kvtier.tools.harness.processes import Engine
+from tests.e2e.forked import ForkedEngine
 from tests.support.serving import (
     PREFILL,
     TINY_FLAGS,
@@ -36,7 +36,7 @@ def serve(server, folder, request, patient_engines):
         name = request.node.name
         model = tiny_model(folder / name, **model)
         log = folder / f"{name}.log"
-        return Engine(model, *TINY_FLAGS, *flags, connector=server.connector(), log=log)
+        return ForkedEngine(model, *TINY_FLAGS, *flags, connector=server.connector(), log=log)
 
     server.clear()
     return start

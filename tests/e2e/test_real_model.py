@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from kvtier.tools.harness.processes import CacheServer, Engine, Router, together, wait_until
+from tests.e2e.forked import ForkedEngine
 from tests.support.serving import (
     FLAGS,
     SMOLLM,
@@ -25,17 +26,17 @@ TOKENS = 260  # one chunk: this model computes slowly on a CPU
 
 @pytest.fixture(scope="module")
 def engines(server, folder):
-    """The second reaches its server through a link, so that a test can move it to another."""
+    """The second reaches its server through a link, so that a test can move it to another.
+
+    It is not forked, so the two share KV only if keys do not depend on the process that made them.
+    """
     (folder / "link").symlink_to(server.socket)
-    connectors = {
-        "first": server.connector("kv_producer"),
-        "second": server.connector("kv_consumer", socket=str(folder / "link")),
-    }
-    both = [
-        Engine(SMOLLM, *FLAGS, connector=c, log=folder / f"{n}.log") for n, c in connectors.items()
-    ]
-    with together(*both):
-        yield both
+    producer = server.connector("kv_producer")
+    consumer = server.connector("kv_consumer", socket=str(folder / "link"))
+    first = ForkedEngine(SMOLLM, *FLAGS, connector=producer, log=folder / "first.log")
+    second = Engine(SMOLLM, *FLAGS, connector=consumer, log=folder / "second.log")
+    with together(first, second):
+        yield first, second
 
 
 @pytest.fixture

@@ -1,0 +1,82 @@
+"""Engines that are forked from one process which has vLLM imported.
+
+Each process of `vllm serve` takes 15 s to import vLLM, and an engine has two to four of them.
+Forked engines share a hash seed and are not sent their settings by pickle, so some engines of the
+suite must stay plain ones: see docs/contributing.md.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest import mock
+
+from kvtier.tools.harness.processes import Engine, _inherited, wait_until
+
+# Not kvtier, which each engine imports for itself.
+PRELOADED = ["vllm.entrypoints.cli.serve", "vllm.v1.worker.cpu_worker"]
+PATIENT = Path(__file__).with_name("patient")
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+class ForkedEngine(Engine):
+    def start(self):
+        if self._child is None or self._child.poll() is not None:
+            self.kill()
+            variables = _inherited() | self.env
+            _start_forkserver(variables)
+            self.log.touch()
+            self._child = _Child(target=_serve, args=(self.command, variables, self.log))
+            self._child.start()
+            wait_until(self._child.has_session, "the engine to have a session of its own")
+        return self
+
+
+class _Child(_CONTEXT.Process):
+    """What `Process` uses of `subprocess.Popen`."""
+
+    @property
+    def returncode(self):
+        return self.exitcode
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self):
+        self.join()
+
+    def has_session(self):
+        return self.exitcode is not None or os.getsid(self.pid) == self.pid
+
+
+def _start_forkserver(variables):
+    """It outlives this test, so it must not be patient. torch reads some variables on import."""
+    paths = variables.get("PYTHONPATH", "").split(os.pathsep)
+    paths = os.pathsep.join(path for path in paths if path != str(PATIENT))
+    with mock.patch.dict(os.environ, variables | {"PYTHONPATH": paths}, clear=True):
+        _CONTEXT.set_forkserver_preload(PRELOADED)
+        forkserver.ensure_running()
+
+
+def _serve(command, variables, log):
+    os.setsid()
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    os.environ.clear()
+    os.environ.update(variables)
+    if str(PATIENT) in variables.get("PYTHONPATH", ""):
+        runpy.run_path(PATIENT / "sitecustomize.py")
+
+    from vllm import envs
+    from vllm.entrypoints.cli.main import main
+    from vllm.model_executor.models import registry
+
+    # vLLM's CPU platform overwrites the variable itself.
+    envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
+    # It inspects a model's class in a new process only to keep CUDA out of this one.
+    registry._run_in_subprocess = lambda inspect: inspect()
+    sys.argv = command
+    main()
