@@ -6,6 +6,23 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.servers import lab  # noqa: E402, F401
 
+# These run first, so that neither of the two workers is left with a long file at the end.
+SLOW_FILES = (
+    "test_real_model.py",
+    "test_own_engine.py",
+    "test_models.py",
+    "test_beside_nixl.py",
+    "test_embedded.py",
+    "test_pythons.py",
+    "test_newest_vllm.py",
+    "test_make_gpu.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
 
 @pytest.fixture(autouse=True)
 def no_driver_was_misused():
