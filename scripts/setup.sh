@@ -28,5 +28,8 @@ site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"
 mkdir -p "$site/vllm-$VLLM.dist-info"
 printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s\n' "$VLLM" >"$site/vllm-$VLLM.dist-info/METADATA"
 
-# Engines start much faster from bytecode. A few vendored files do not compile, and need not.
-.venv/bin/python -m compileall -q -j 0 "$site" .venv/vllm-newest >/dev/null 2>&1 || true
+# Engines start much faster from bytecode, which Python writes on first use unless it is told not to.
+# A few vendored files do not compile, and need not.
+if [ -n "${PYTHONDONTWRITEBYTECODE:-}" ]; then
+  .venv/bin/python -m compileall -q -j 0 "$site" .venv/vllm-newest >/dev/null 2>&1 || true
+fi
