@@ -276,6 +276,7 @@ def test_real_vllm_is_measured_with_and_without_kvtier(bench, monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # as in tests/e2e
     options = "tiers --repeats 1 --device 120MB --ram 200MB --disk-size 500MB"
     options += f" --output {bench.output} --disk-dir {bench.disk}"
     command = f"vllm serve {SMOLLM} --dtype float32 --enforce-eager --max_model_len=1024"
