@@ -20,6 +20,18 @@ class NeverPromotes(Reuse):
         return ()
 
 
+class Sizer(Sizing):
+    """With a policy of its own, which it tells of each request as the server would."""
+
+    def __init__(self, policy, ram_bytes, disk_bytes):
+        self.policy = policy()
+        super().__init__(self.policy, ram_bytes, disk_bytes)
+
+    def observe(self, keys, chunk_bytes, chunk_tokens, prompt_tokens, now):
+        visit = self.policy.visit(keys, chunk_bytes, now)
+        super().observe(keys, chunk_bytes, chunk_tokens, prompt_tokens, visit)
+
+
 def generated() -> None:
     for generate in (traffic.zipf, traffic.scan, traffic.shifting):
         requests = generate(3600)
@@ -38,7 +50,7 @@ def promotion(name: str, requests: list[Request], ram: int) -> None:
 
 
 def sizing(name: str, requests: list[Request], ram: int) -> None:
-    estimator = Sizing(Reuse, ram, 8 * ram)
+    estimator = Sizer(Reuse, ram, 8 * ram)
     for request in requests:
         size = request.block_tokens
         estimator.observe(request.keys, size, size, request.prompt_tokens, request.time)
@@ -60,27 +72,32 @@ def microseconds(call) -> str:
 
 
 def costs(ram: int, disk: int) -> None:
-    rng, policy, estimator = random.Random(0), Reuse(), Sizing(Reuse, ram, disk)
+    rng, policy = random.Random(0), Reuse()
+    estimator = Sizing(policy, ram, disk)
     ranking, _ = policy.ranking(ram), policy.ranking(disk)
     chains = [traffic.chain(rng.randrange(500), 500) for _ in range(1000)]
     for _ in range(ram):
         ranking.add(Ranked(rng.randbytes(16), Visit(1000 * rng.random())))
+
+    def size(now):
+        estimator.observe(chains[now], 1, 1, 500, Visit(now))
+
     print(
         f"{ram:,} + {disk:,} chunks:",
         f"visit {microseconds(lambda now: policy.visit(chains[now], 1, now))},",
-        f"sizing {microseconds(lambda now: estimator.observe(chains[now], 1, 1, 500, now))},",
+        f"sizing {microseconds(size)},",
         f"victim {microseconds(lambda now: ranking.discard(ranking.worst(1000 + now, bool)))}",
     )
 
 
 def memory(ram: int, disk: int) -> None:
     tracemalloc.start()
-    rng, policy, estimator = random.Random(0), Reuse(), Sizing(Reuse, ram, disk)
+    rng, policy = random.Random(0), Reuse()
+    estimator = Sizing(policy, ram, disk)
     policy.ranking(ram), policy.ranking(disk)
     for now in range(22_000):  # enough to fill the history
         keys = [rng.randbytes(24) for _ in range(16)]
-        policy.visit(keys, 1, now / 3)
-        estimator.observe(keys, 1, 1, 16, now / 3)
+        estimator.observe(keys, 1, 1, 16, policy.visit(keys, 1, now / 3))
     print(f"{ram:,} + {disk:,} chunks: {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB")
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from kvtier import protocol
 from kvtier.core.index.pages import PAGE_BYTES
@@ -106,7 +107,8 @@ def test_long_work_goes_in_slices_and_grows_with_the_chunks(what):
     def cost(prompts):
         world, engine = with_files(prompts, disks=2)
         if what == "smaller quota":
-            world.index.disk.capacity = 0
+            world.config = replace(world.config, disk_bytes=1)
+            world.restart()
         elif what != "recovery":
             world.run()
         with Work() as work:
@@ -170,8 +172,9 @@ def test_waiters_cost_each_the_same_from_arrival_to_their_loads():
         assert all(request.loaded == 8 for request in requests)
         return work
 
-    few, many = cost(15), cost(150)
-    assert many.total < 12 * few.total and many.longest < 2 * few.longest
+    few, many = cost(12), cost(120)
+    assert many.total < 12 * few.total
+    assert many.longest < 30_000  # a full slice of each kind of work
 
 
 @pytest.mark.fault(18)

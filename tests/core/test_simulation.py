@@ -286,9 +286,9 @@ def ignore_clears(stores, job, *rest, release=Stores.release):
     release(stores, job, *rest)
 
 
-def overfill(disks, chunk, now, make_room=Disks.make_room):
+def overfill(disks, chunk, now, book_room=Disks.book_room):
     disks._index.disk.capacity = 10**9
-    return make_room(disks, chunk, now)
+    return book_room(disks, chunk, now)
 
 
 @pytest.mark.parametrize(
@@ -301,7 +301,7 @@ def overfill(disks, chunk, now, make_room=Disks.make_room):
         (Stores, "release", ignore_clears, "cleared, yet back"),
         (Index, "catch_up", lambda *_: None, "cleared, yet back"),
         (Lookups, "release", keep_holds, "leaked holds"),
-        (Disks, "make_room", overfill, "over the quota"),
+        (Disks, "book_room", overfill, "over the quota"),
         (Storage, "expire", lambda *_: None, "never ends"),
         (Holds, "_charge", lambda *_: None, "not charged once"),
         (Backlog, "_count", lambda *_: None, "a wrong backlog"),

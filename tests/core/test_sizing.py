@@ -4,16 +4,16 @@ import tracemalloc
 import pytest
 
 from kvtier.core.eviction import POLICIES
-from kvtier.core.stats.sizing import Sizing
 from kvtier.tools.simulate.replay import replay
 from tests.core import traffic
+from tests.core.figures import Sizer
 
 
 @pytest.mark.parametrize("policy", POLICIES.values())
 @pytest.mark.parametrize("requests", [traffic.scan(1200), traffic.cycling(150)])
 def test_estimates_are_near_a_full_simulation(policy, requests):
     sizes = {"ram": 700, "disk": 3000}
-    sizing = Sizing(policy, sizes["ram"] * 4096, sizes["disk"] * 4096)
+    sizing = Sizer(policy, sizes["ram"] * 4096, sizes["disk"] * 4096)
     for request in requests:
         sizing.observe(request.keys, 4096, 256, 256 * len(request.keys), request.time)
     for tier, name, factor in [("ram", "0.5x", 0.5), ("ram", "2x", 2), ("disk", "4x", 4)]:
@@ -22,7 +22,7 @@ def test_estimates_are_near_a_full_simulation(policy, requests):
 
 
 def test_rates_count_every_prompt_token_and_each_shard_once():
-    sizing = Sizing(POLICIES["reuse"], 100, 0)
+    sizing = Sizer(POLICIES["reuse"], 100, 0)
     assert sizing.estimates() == {}
     for now in (0, 1):
         sizing.observe(traffic.chain("two shards", 4), 1, 128, 600, now)
@@ -31,7 +31,7 @@ def test_rates_count_every_prompt_token_and_each_shard_once():
 
 
 def test_a_tier_of_no_size_has_no_hits():
-    sizing = Sizing(POLICIES["reuse"], 0, 10)
+    sizing = Sizer(POLICIES["reuse"], 0, 10)
     for now in (0, 1):
         sizing.observe(traffic.chain("a", 4), 1, 1, 4, now)
     assert (sizing.estimates()["ram"]["4x"], sizing.estimates()["disk"]["1x"]) == (0, 0.5)
@@ -40,7 +40,7 @@ def test_a_tier_of_no_size_has_no_hits():
 def test_memory_does_not_grow_with_the_tiers():
     rng = random.Random(0)
     tracemalloc.start()
-    sizing = Sizing(POLICIES["lru"], 20_000, 10**6)
+    sizing = Sizer(POLICIES["lru"], 20_000, 10**6)
     for now in range(200):
         sizing.observe([rng.randbytes(24) for _ in range(500)], 1, 1, 500, now)
     used, _ = tracemalloc.get_traced_memory()

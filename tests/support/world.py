@@ -10,10 +10,9 @@ from typing import NamedTuple
 from kvtier.core.cache import TICK_SECONDS, Cache
 from kvtier.core.config import Config
 from kvtier.core.index.entry import Chunk
-from kvtier.core.index.pages import PAGE_BYTES, padded
+from kvtier.core.index.pages import PAGE_BYTES, file_bytes, padded
 from kvtier.core.index.shards import bits
 from kvtier.core.tiers.disk import DiskState
-from kvtier.core.tiers.disks import file_bytes
 from kvtier.core.tiers.ops import Delete, Outcome, Probe, Read, Scan, StoredChunk, Wipe, Write
 from kvtier.protocol import TIERS
 from tests.support.recount import recount
@@ -79,6 +78,7 @@ class World:
         self.outcome = lambda op: Outcome.OK
         self.reads, self.writes = [], []  # keys, in the order that their I/O was started
         self.deleted = []  # names
+        self.undeletable = set()  # keys
         self._peers = itertools.count()
         self._start()
         self.run()
@@ -163,8 +163,11 @@ class World:
         def name(ref):
             return ref.key if remote else ref._replace(offset=0)
 
-        if isinstance(op, Write | Delete) and op.outcome in (Outcome.OK, Outcome.FULL):
-            self.deleted += [name(ref) for ref in op.evicted if store.pop(name(ref), None)]
+        if isinstance(op, Delete):
+            failed = op.outcome not in (Outcome.OK, Outcome.FULL)
+            op.undeleted = [ref for ref in op.evicted if failed or ref.key in self.undeletable]
+            gone = [name(ref) for ref in op.evicted if ref not in op.undeleted]
+            self.deleted += [each for each in gone if store.pop(each, None)]
         if isinstance(op, Write):
             for ref in op.refs:
                 content = self.pool.read((op, ref), ref.key)
@@ -245,6 +248,7 @@ class World:
         """Call once all requests have ended. It waits for hand-offs to expire."""
         self.hangs, self.outcome = lambda op: False, lambda op: Outcome.OK
         self.unplugged.clear()
+        self.undeletable.clear()
         self.run(40, tick=2)
         cache, storage = self.cache, self.cache.storage
         while cache.promotion.running:

@@ -9,6 +9,14 @@ class LostError(OSError):
     """The place that held all of a back end's chunks has gone."""
 
 
+class UndeletedError(OSError):
+    """Only these could not be deleted."""
+
+    def __init__(self, refs: list[ChunkRef], cause: OSError) -> None:
+        super().__init__(cause.errno, cause.strerror, cause.filename)
+        self.refs = refs
+
+
 class Backend(ABC):
     """Every method blocks, may run on several threads at once, and raises on an I/O error."""
 

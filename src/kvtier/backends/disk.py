@@ -6,6 +6,7 @@ holds all that the index needs, so a restart opens no file.
 
 import contextlib
 import errno
+import logging
 import mmap
 import os
 import re
@@ -14,18 +15,21 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvtier.backends.base import LocalBackend
+from kvtier.backends.base import LocalBackend, UndeletedError
 from kvtier.backends.folder import Folder
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
 from kvtier.core.index.pages import PAGE_BYTES, padded
 from kvtier.core.tiers.ops import ChunkRef, Outcome, StoredChunk
 from kvtier.protocol.keys import HASH_BYTES, KEY_BYTES
 
+log = logging.getLogger(__name__)
+
 _KEY = f"[0-9a-f]{{{2 * KEY_BYTES}}}"
 _NAME = re.compile(rf"({_KEY})\.({_KEY}|)\.([1-9][0-9]{{0,11}})")
 _SUBFOLDERS = 256
 _FILES_PER_SCAN = 2048
 _WIPED = "cleared-"
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _GONE = (FileNotFoundError, NotADirectoryError)
 
 
@@ -101,16 +105,16 @@ class Disk(LocalBackend):
 
     def delete(self, refs: list[ChunkRef]) -> None:
         self._folder.confirm()
-        failure = None
+        failures = {}
         for ref in refs:
             try:
                 os.unlink(self.path(ref))
             except _GONE:
                 pass
             except OSError as error:
-                failure = error
-        if failure:
-            raise failure
+                failures[ref] = error
+        if failures:
+            raise UndeletedError(list(failures), next(iter(failures.values())))
 
     def wipe(self) -> None:
         """One rename, so that a clear of millions of files is whole even after kill -9."""
@@ -119,38 +123,50 @@ class Disk(LocalBackend):
             self.root.rename(self._folder.path / f"{_WIPED}{os.urandom(4).hex()}")
 
     def purge(self) -> None:
-        for wiped in list(_listing(self._folder.path)):
-            if wiped.name.startswith(_WIPED) and wiped.is_dir(follow_symlinks=False):
-                for subfolder in list(_listing(wiped.path)):
-                    self._purge_subfolder(subfolder.path)
-                _remove_if_empty(wiped.path)
+        failures: list[OSError] = []
+        for wiped in _listing(self._folder.path):
+            if wiped.startswith(_WIPED) and not (self._folder.path / wiped).is_symlink():
+                for subfolder in _listing(self._folder.path / wiped):
+                    failures += self._purge_subfolder(f"{self._folder.path}/{wiped}/{subfolder}")[
+                        :1
+                    ]
+                _remove_if_empty(f"{self._folder.path}/{wiped}")
+        if failures:
+            raise failures[0]
 
     def _scan_subfolder(self, subfolder: str) -> Iterator[StoredChunk]:
         """Writes that a crash cut short are removed."""
-        now = time.time()
+        now, path = time.time(), f"{self.root}/{subfolder}"
         ages: dict[bytes, float] = {}  # the shards of a position are as old as one another
-        for file in _listing(self.root / subfolder):
-            match = _NAME.fullmatch(file.name)
-            if match and file.name.startswith(subfolder):
+        for name in _listing(path):
+            match = _NAME.fullmatch(name)
+            if match and name.startswith(subfolder):
                 key = bytes.fromhex(match[1])
                 position = key[:HASH_BYTES]
                 if position not in ages:
                     try:
-                        ages[position] = max(0, now - file.stat().st_mtime)
-                    except (FileNotFoundError, PermissionError):
+                        ages[position] = max(0, now - os.stat(f"{path}/{name}").st_mtime)
+                    except OSError:
                         continue
                 yield StoredChunk(key, bytes.fromhex(match[2]), int(match[3]), ages[position])
-            elif file.name.endswith(".tmp"):
+            elif name.endswith(".tmp"):
                 with contextlib.suppress(OSError):
-                    os.unlink(file.path)
+                    os.unlink(f"{path}/{name}")
 
-    def _purge_subfolder(self, subfolder: str) -> None:
-        for file in list(_listing(subfolder)):
-            if _NAME.fullmatch(file.name.removesuffix(".tmp")):
-                with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-                    os.unlink(file.path)
-                self.purged += 1
+    def _purge_subfolder(self, subfolder: str) -> list[OSError]:
+        """Files that are not chunks are left."""
+        failures = []
+        for name in _listing(subfolder):
+            if _NAME.fullmatch(name.removesuffix(".tmp")):
+                try:
+                    os.unlink(f"{subfolder}/{name}")
+                    self.purged += 1
+                except (FileNotFoundError, IsADirectoryError):
+                    pass
+                except OSError as error:
+                    failures.append(error)
         _remove_if_empty(subfolder)
+        return failures
 
     def _write_file(self, path: str, slot: memoryview) -> None:
         temporary, flags = f"{path}.tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -189,10 +205,17 @@ class Disk(LocalBackend):
             time.sleep(until - now)
 
 
-def _listing(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    """Empty if it is not a folder of ours. Other errors may pass, so the caller hears of them."""
-    with contextlib.suppress(*_GONE, PermissionError), os.scandir(folder) as files:
-        yield from files
+def _listing(folder: str | Path) -> list[str]:
+    """One bad folder holds up no other. A shortage will pass, so the caller hears of it."""
+    try:
+        return os.listdir(folder)
+    except _GONE:
+        return []
+    except OSError as error:
+        if error.errno in _SHORTAGES:
+            raise
+        log.warning("Passing over %r: %s", str(folder), error.strerror)
+        return []
 
 
 def _remove_if_empty(folder: str) -> None:

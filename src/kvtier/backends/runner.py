@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from kvtier.backends.base import Backend, LocalBackend, LostError, RemoteBackend
+from kvtier.backends.base import Backend, LocalBackend, LostError, RemoteBackend, UndeletedError
 from kvtier.core.tiers.ops import Check, Delete, Op, Outcome, Probe, Purge, Read, Scan, Wipe, Write
 
 log = logging.getLogger(__name__)
@@ -50,11 +50,11 @@ class Runner:
                 if op.outcome is Outcome.CORRUPT and isinstance(backend, RemoteBackend):
                     backend.delete([op.ref])  # or it would never be written again
             case Write():
-                if op.evicted:
-                    backend.delete(op.evicted)
+                self._delete(op)
                 backend.write(op.refs, self._pool)
             case Delete():
-                backend.delete(op.evicted)
+                self._delete(op)
+                op.outcome = Outcome.ERROR if op.undeleted else Outcome.OK
             case Check():
                 backend.check()
             case Wipe():
@@ -65,6 +65,16 @@ class Runner:
                 op.found, op.cursor = backend.scan(cursor)
             case Purge() if isinstance(backend, LocalBackend):
                 backend.purge()
+
+    def _delete(self, op: Delete) -> None:
+        if op.evicted:
+            op.undeleted = op.evicted
+            try:
+                self.backend.delete(op.evicted)
+                op.undeleted = []
+            except UndeletedError as error:
+                op.undeleted = error.refs
+                self._report(self.backend.describe(error))
 
     def _report(self, problem: str) -> None:
         self.last_error = problem

@@ -7,7 +7,6 @@ from kvtier import protocol
 from kvtier.core.chores import Chores
 from kvtier.core.config import Config
 from kvtier.core.effects import Effects
-from kvtier.core.eviction import POLICIES
 from kvtier.core.requests.engine import Engine
 from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.requests.prefetch.promotion import Promotion
@@ -61,7 +60,9 @@ class Cache:
         self.transfers.tick(now)
         self.tickets.tick()
         self.promotion.tick(now)
-        if self.stats.sizing.disk_bytes != self.storage.index.disk.capacity:
+        disk = self.storage.index.disk
+        if self.stats.sizing.disk_bytes != disk.capacity and not self.storage.disks.recovering:
+            self.storage.index.policy.resize(disk.ranking, disk.capacity)
             self.stats.sizing = self._new_sizing()
 
     def advance(self, now: float) -> bool:
@@ -167,4 +168,4 @@ class Cache:
 
     def _new_sizing(self) -> Sizing:
         index = self.storage.index
-        return Sizing(POLICIES[self.config.policy], index.ram.capacity, index.disk.capacity)
+        return Sizing(index.policy, index.ram.capacity, index.disk.capacity)

@@ -1,6 +1,7 @@
 """Empties tiers, and waits until that is done. Traffic goes on meanwhile."""
 
 import asyncio
+import ctypes
 import math
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ async def clear(node: Node, choice: str) -> dict[str, list[str]]:
         raise UserError(f"There is no tier {choice[:40]!r}: choose ram, disk, remote or all")
     if choice == "remote" and node.remote is None:
         raise UserError("This server has no remote tier: it was started without --remote")
-    tiers = _CHOICES[choice]
+    tiers, failures = _CHOICES[choice], _failed_clears(node)
     if choice == "ram":
         await flush(node)
     await _forget(node, tiers)
@@ -32,7 +33,7 @@ async def clear(node: Node, choice: str) -> dict[str, list[str]]:
             raise UserError(f"The remote was not cleared ({problem}). Try again.") from None
         await _forget(node, tiers)  # lookups may have fetched entries during the wipe
     if "disk" in tiers:
-        await _wait_for_disks(node)
+        await _wait_for_disks(node, failures)
     return {"cleared": list(tiers)}
 
 
@@ -59,17 +60,25 @@ async def _forget(node: Node, tiers: tuple[str, ...]) -> None:
         await asyncio.sleep(0.005)
 
     def voided_writes() -> int:
-        running = (op for tier in storage.lower for op in tier.running)
-        return sum(op.void and isinstance(op, Write) for op in running)
+        ops = [op for tier in storage.lower for op in (*tier.running, *tier.overdue)]
+        return len([op for op in ops if op.void and isinstance(op, Write)])
 
-    await drain(voided_writes)
+    await asyncio.to_thread(_give_memory_back)
+    if tiers != ("ram",):
+        await drain(voided_writes)
+        if voided_writes():
+            raise UserError(
+                "Some earlier writes have not ended, and may yet land in the cleared tier. "
+                "See `kvtier status` for the tier that hangs, and clear again."
+            )
 
 
-async def _wait_for_disks(node: Node) -> None:
+async def _wait_for_disks(node: Node, failures: int) -> None:
+    """Until they are empty, or a try at that has failed since there were so many."""
     disks = node.cache.storage.disks.tiers
 
     def work_left() -> float:
-        if not any(_is_clearing(disk) and disk.up for disk in disks):
+        if _failed_clears(node) > failures or not any(map(_is_clearing, disks)):
             return 0
         return 1 / (1 + sum(disk.purged for disk in node.disks))
 
@@ -79,6 +88,17 @@ async def _wait_for_disks(node: Node) -> None:
             "Some files could not be deleted yet, and a restart might serve them again. "
             "The server keeps trying: see `kvtier status` for errors, and clear again."
         )
+
+
+def _failed_clears(node: Node) -> int:
+    return sum(disk.failed_clears for disk in node.cache.storage.disks.tiers)
+
+
+def _give_memory_back() -> None:
+    """glibc keeps freed memory unless it is asked."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(0)
 
 
 def _is_clearing(disk: DiskTier) -> bool:

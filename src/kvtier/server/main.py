@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import resource
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 _FIRST_CLIENT_SECONDS = 30.0
 _LAST_CLIENT_SECONDS = 0.5
 _GLANCE_SECONDS = 0.15
-_GIL_SECONDS = 0.001  # the longest that an I/O thread keeps the loop waiting
 _M_ARENA_MAX = -8
 _NO_GROUP = 2**32 - 1
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
@@ -48,7 +46,6 @@ def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoR
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     _spare_addresses()
-    sys.setswitchinterval(_GIL_SECONDS)
     selector = TimedSelector()
     loop = asyncio.SelectorEventLoop(selector)
     loop.set_exception_handler(_crash)
@@ -99,15 +96,15 @@ async def _serve(
 async def _glance_at_disks(node: Node) -> None:
     """A small cache is recovered in a moment, and then the very first request hits."""
     deadline = time.monotonic() + _GLANCE_SECONDS
-    while node.cache.storage.disks.starting and time.monotonic() < deadline:
+    while node.cache.storage.disks.recovering and time.monotonic() < deadline:
         await asyncio.sleep(0.002)
 
 
 async def _report_recovery(node: Node) -> None:
     storage = node.cache.storage
-    if storage.disks.starting:
+    if storage.disks.recovering:
         log.info("The rest of the disk is being recovered. Requests hit what has been found.")
-        while storage.disks.starting:
+        while storage.disks.recovering:
             await asyncio.sleep(0.1)
         log.info("Recovered the disk, with %d chunks", storage.index.disk.chunks)
 

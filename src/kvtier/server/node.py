@@ -93,6 +93,12 @@ class Node:
             self._recorder.close()
 
     def _step(self) -> None:
+        try:
+            self._take_step()
+        except OSError as error:  # elsewhere these are outlived, but not in mid-change
+            raise RuntimeError("a step of the cache failed") from error
+
+    def _take_step(self) -> None:
         """A little of everything, so that no burst and no chore holds up the rest."""
         deadline = time.monotonic() + _INPUT_SECONDS
         while self._finished and time.monotonic() < deadline:

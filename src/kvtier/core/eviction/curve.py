@@ -40,11 +40,12 @@ class Curve:
         self.refit()
 
     def pass_on(self, stage: int, share: float) -> None:
-        self._leave(stage, share)
-        self.reached[stage + 1] += share * self._on_entry
+        entering = share * self._on_entry
+        self.reached[stage] += share - entering if stage else share
+        self.reached[stage + 1] += entering
 
     def count_reuse(self, stage: int, share: float) -> None:
-        self._leave(stage, share)
+        self.reached[stage] += share * (1 - self._on_entry) if stage else share
         self.reused[stage] += share
 
     def refit(self) -> None:
@@ -76,9 +77,6 @@ class Curve:
         if sum(self.reused[stage : stage + 2]) >= _RHYTHM_EVIDENCE:
             return True
         return self._pooled is not None and self._pooled.is_due(stage)
-
-    def _leave(self, stage: int, share: float) -> None:
-        self.reached[stage] += share * (1 - self._on_entry) if stage else share
 
     def _scaled(self, pooled: Sequence[float]) -> list[float]:
         """The hazards of all traffic, times how much more this kind is reused at like ages."""

@@ -89,8 +89,8 @@ class History:
             self._forget(record)
             return
         curve, share = record.visit.curve, record.unused / record.length
-        for table in (curve, self.pooled):
-            table.pass_on(stage, share)
+        curve.pass_on(stage, share)
+        self.pooled.pass_on(stage, share)
         self._stages[stage + 1].append(record)
         if curve.density[stage + 1] > curve.density[0] and share > 0.5 and not record.named:
             record.named = curve.is_due(stage + 1)

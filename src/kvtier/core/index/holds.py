@@ -8,6 +8,8 @@ from kvtier.core.index.index import Index
 
 
 class Holds:
+    """Entries with a single holder share one table of holds, so such a table is never changed."""
+
     def __init__(self, index: Index, free: Callable[[Slot], None]) -> None:
         self.pins = 0
         self.charged = 0  # to all accounts together: the bytes of distinct chunks
@@ -16,13 +18,19 @@ class Holds:
 
     def keep(self, owner: object, entries: Sequence[Entry]) -> Hold:
         hold = Hold(owner, Strength.KEEP, entries, stop=len(entries))
+        alone = {hold: None}
         for entry in entries:
-            if entry.holds is not None:
-                entry.holds[hold] = None
-                continue
-            entry.holds = {hold: None}
-            if (entry.ram and not entry.ram_children) or (entry.disk and not entry.disk_children):
-                self._unrank(entry)
+            holds = entry.holds
+            if holds is None:
+                entry.holds = alone
+                if (entry.ram and not entry.ram_children) or (
+                    entry.disk and not entry.disk_children
+                ):
+                    self._unrank(entry)
+            elif len(holds) == 1:
+                entry.holds = holds | alone
+            else:
+                holds[hold] = None
         return hold
 
     def reserve(self, owner: object, chunk: Chunk) -> Hold:
@@ -50,27 +58,31 @@ class Holds:
 
     def extend(self, hold: Hold, stop: int, allowance: float = math.inf) -> None:
         """Reserve the entries up to `stop`, but end before one that would pass the allowance."""
-        account, claim = hold.account, Claim(hold.account, 0)
-        spent, previous = 0, None
-        for step in range(hold.stop, stop):
-            entry, mask = hold.entries[step], hold.masks[step]
-            if mask != claim.mask:
+        account, start = hold.account, hold.stop
+        claim, spent, reserved_parent = None, 0, None
+        for entry, mask in zip(hold.entries[start:stop], hold.masks[start:stop], strict=True):
+            if claim is None or mask != claim.mask:
                 claim = Claim(account, mask)
+                alone = {claim: 1}
             claims = entry.reserved
-            cost = entry.table.sizes[mask if claims is None else _unpaid(claims, mask)]
-            if cost and spent + cost > allowance:
-                break
-            spent += cost
-            hold.stop = step + 1
-            if claims is not None:
-                claims[claim] = claims.get(claim, 0) + 1
-            else:
-                entry.reserved = {claim: 1}
+            if account is not None:
+                cost = entry.table.sizes[mask if claims is None else _unpaid(claims, mask)]
+                if spent + cost > allowance and cost:
+                    break
+                spent += cost
+            hold.stop += 1
+            if claims is None:
+                entry.reserved = alone
                 if entry.holds is None:
                     self._unrank(entry)
-            if entry.parent is not previous and entry.parent is not None:
-                self._index.last_resort.note(entry.parent)
-            previous = entry
+            else:
+                if len(claims) == 1:
+                    claims = entry.reserved = claims.copy()
+                claims[claim] = claims.get(claim, 0) + 1
+            parent = entry.parent
+            if parent is not reserved_parent and parent is not None and parent.ram:
+                self._index.last_resort.note(parent)
+            reserved_parent = None if entry.ram & ~mask else entry
         if account is not None:
             account.charged += spent
             self.charged += spent
@@ -88,23 +100,15 @@ class Holds:
         hold.start, hold.stop = start, stop
 
     def _unreserve(self, hold: Hold, start: int, stop: int) -> None:
-        claim = Claim(hold.account, 0)
         refund = 0
         noted_parent = None  # of the entry before, if a note covers its run
-        for step in reversed(range(start, stop)):
-            entry, mask = hold.entries[step], hold.masks[step]
-            if mask != claim.mask:
-                claim = Claim(hold.account, mask)
+        for entry, mask in zip(
+            hold.entries[start:stop][::-1], hold.masks[start:stop][::-1], strict=True
+        ):
             claims = entry.reserved
             assert claims is not None
-            claims[claim] -= 1
-            if claims[claim]:
-                continue
-            if len(claims) > 1:
-                self._charge(entry, claims, -1)
-                del claims[claim]
-                self._charge(entry, claims, 1)
-                self._index.last_resort.note(entry)
+            if len(claims) > 1 or 1 not in claims.values():
+                self._drop_one_claim(entry, claims, Claim(hold.account, mask))
                 continue
             entry.reserved = None
             refund += entry.table.sizes[mask]
@@ -118,6 +122,31 @@ class Holds:
         if hold.account is not None:
             hold.account.charged -= refund
             self.charged -= refund
+
+    def _drop_one_claim(self, entry: Entry, claims: dict[Claim, int], claim: Claim) -> None:
+        """The entry has others. If one of those wants these chunks too, it pays from now on."""
+        claims[claim] -= 1
+        if claims[claim]:
+            return
+        account, covered, paid, is_shared = claim.account, 0, 0, False
+        for other, count in claims.items():
+            if count:
+                covered |= other.mask
+                if other.account is not None:
+                    paid |= other.mask
+                    is_shared |= other.account is not account
+        if account is not None and is_shared:
+            self._charge(entry, claims, -1)
+            del claims[claim]
+            self._charge(entry, claims, 1)
+        else:
+            del claims[claim]
+            if account is not None:
+                refund = entry.table.sizes[claim.mask & ~paid]
+                account.charged -= refund
+                self.charged -= refund
+        if entry.ram & claim.mask & ~covered:
+            self._index.last_resort.note(entry)
 
     def _charge(self, entry: Entry, claims: dict[Claim, int], sign: int) -> None:
         paid = 0
@@ -133,15 +162,16 @@ class Holds:
             holds = entry.holds
             if holds is None or hold not in holds:
                 continue  # it is listed twice
-            del holds[hold]
-            if holds:
+            if len(holds) > 1:
+                del holds[hold]
                 continue
             entry.holds = None
-            has_tail = (entry.ram and not entry.ram_children) or (
-                entry.disk and not entry.disk_children
-            )
-            if has_tail or not (entry.ram or entry.disk):
-                self._settle(entry)
+            if entry.ram:
+                if entry.ram_children and (entry.disk_children or not entry.disk):
+                    continue
+            elif entry.disk and entry.disk_children:
+                continue
+            self._settle(entry)  # it is a tail, or is empty
 
     def _unrank(self, entry: Entry) -> None:
         """It has just become held."""

@@ -13,7 +13,7 @@ from kvtier.core.index.shards import ShardTable, ShardTables, bits
 from kvtier.core.index.sweep import BUCKETS, Sweep
 from kvtier.protocol import DISK, RAM
 
-_SWEPT_PER_SLICE = 160  # entries, and their chunks in RAM
+_SWEPT_PER_SLICE = 128  # entries and their chunks
 
 
 class Index:
@@ -80,7 +80,8 @@ class Index:
             self.catch_up(entry)
             self.catch_up(windows)
             for bit in bits(entry.disk & entry.table.windowed):
-                self._put_file(windows, bit, entry.file(bit))
+                if not windows.disk & bit:
+                    self._put_file(windows, bit, entry.file(bit))
                 self._take_files(entry, bit)
         return windows
 
@@ -144,9 +145,9 @@ class Index:
         for listener in self.listeners:
             listener.delayed(entry, mask, reason)
 
-    def tell_health_changed(self) -> None:
+    def tell_all_changed(self) -> None:
         for listener in self.listeners:
-            listener.health_changed()
+            listener.all_changed()
 
     # Sweeps.
 
@@ -168,7 +169,7 @@ class Index:
         for number in range(BUCKETS):
             for entry in list(self._buckets[number].values()):
                 for each in filter(None, (entry.windows, entry)):
-                    work += 2 + len(each.slots)
+                    work += 1 + len(each.slots) + len(each.files) // 2
                     self.catch_up(each)
                     self.prune(each)
                 if work >= _SWEPT_PER_SLICE:

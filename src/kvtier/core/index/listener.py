@@ -29,5 +29,5 @@ class Listener:
     def delayed(self, entry: Entry, mask: int, reason: Reason) -> None:
         """They were on their way to RAM, and are not coming for now."""
 
-    def health_changed(self) -> None:
-        """A whole lower tier has stopped answering, or answers again."""
+    def all_changed(self) -> None:
+        """A whole tier has been cleared, has stopped answering, or answers again."""

@@ -1,10 +1,13 @@
 """Which answers have become untrue. Only the tickets that hold a changed entry are touched."""
 
+from itertools import islice
+
 from kvtier.core.index.entry import Entry, Hold
 from kvtier.core.index.listener import Listener, Reason
 from kvtier.core.requests.ticket import Ticket, TicketState
 
 _GAINS_PER_TICK = 32
+_HOLDS_PER_TICK = 1024  # most are no longer a waiting ticket's
 _HOLDS_PER_SLICE = 20_000
 
 
@@ -20,8 +23,7 @@ class Changes(Listener):
         self._due_entries: dict[Entry, bool] = {}
         self._losers: dict[Hold, None] = {}
         self._gainers: dict[Hold, None] = {}
-        self._first_in_queue: list[Hold] = []
-        self._gains_left = 0
+        self._due_gainers: list[Hold] = []
 
     def added(self, entry: Entry, mask: int, level: int) -> None:
         if entry.position.holds:
@@ -34,7 +36,7 @@ class Changes(Listener):
         if entry.position.holds:
             self._entries[entry.position] = True
 
-    def health_changed(self) -> None:
+    def all_changed(self) -> None:
         self.everything_changed = True
 
     def lost(self, hold: Hold) -> None:
@@ -44,8 +46,17 @@ class Changes(Listener):
         """The first in the queue are told too: the reads before theirs have gone on."""
         if not self._due_entries:
             self._due_entries, self._entries = self._entries, {}
-        self._first_in_queue = first_in_queue[::-1]
-        self._gains_left = _GAINS_PER_TICK
+        self.collect()
+        if self._due_gainers:
+            return
+        self._due_gainers = list(first_in_queue)
+        for hold in list(islice(self._gainers, _HOLDS_PER_TICK)):
+            if len(self._due_gainers) >= len(first_in_queue) + _GAINS_PER_TICK:
+                break
+            del self._gainers[hold]
+            if _waiting_owner(hold):
+                self._due_gainers.append(hold)
+        self._due_gainers.reverse()
 
     def collect(self) -> bool:
         """Turn a slice of the changed entries into their holders. True if there are more."""
@@ -63,14 +74,8 @@ class Changes(Listener):
             hold, _ = self._losers.popitem()
             if ticket := _waiting_owner(hold):
                 return ticket, True
-        while self._first_in_queue:
-            if ticket := _waiting_owner(self._first_in_queue.pop()):
-                return ticket, False
-        while self._gainers and self._gains_left:
-            hold = next(iter(self._gainers))
-            del self._gainers[hold]
-            if ticket := _waiting_owner(hold):
-                self._gains_left -= 1
+        while self._due_gainers:
+            if ticket := _waiting_owner(self._due_gainers.pop()):
                 return ticket, False
         return None
 

@@ -58,7 +58,8 @@ class Handoffs:
             return bool(storage.remote and storage.remote.readable)
         if name not in self._expiries:
             return True
-        return any(storage.ram.filling(entry, SlotState.STORING) for entry in lease.hold.entries)
+        storing = storage.ram.filling
+        return any(storing(entry, SlotState.STORING) & ~entry.ram for entry in lease.hold.entries)
 
     def end(self, name: str) -> None:
         lease = self.leases.pop(name, None)

@@ -7,7 +7,6 @@ from kvtier.core.index.listener import Reason
 from kvtier.core.requests import probes
 from kvtier.core.requests.handoffs import Handoffs
 from kvtier.core.requests.match import PrefixMatch
-from kvtier.core.requests.prefetch.plan import cold_chunks
 from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.requests.ticket import Ticket, TicketState
 from kvtier.core.requests.unanswered import Unanswered
@@ -150,7 +149,7 @@ class Lookups:
 
     def _wait(self, ticket: Ticket, match: PrefixMatch) -> float:
         storage = self._storage
-        size = self._planner.backlog.bytes_until(ticket.order, cold_chunks(match.needed()))
+        size = self._planner.backlog.bytes_until(ticket.order, match.needed.cold)
         if storage.remote and match.longest(DISK) < match.hit:
             return size / storage.remote.read_speed
         return size / storage.disks.read_speed
@@ -174,7 +173,9 @@ class Lookups:
         for entry in used:
             entry.visit = ticket.visit
         if hashes and not lookup.awaits:
-            stats.sizing.observe(hashes, shape.position_bytes, per, lookup.prompt_tokens, now)
+            stats.sizing.observe(
+                hashes, shape.position_bytes, per, lookup.prompt_tokens, ticket.visit
+            )
         differing = stats.note_namespace(lookup.fingerprint, ticket.engine.namespace)
         if differing and not match.hit:
             ticket.trace.differing_fields = differing
@@ -185,7 +186,7 @@ class Lookups:
     def _plan(self, ticket: Ticket, match: PrefixMatch) -> None:
         """Queue what a load would need."""
         self.end_plan(ticket)
-        steps = match.needed()
+        steps = match.needed
         if not steps.entries:
             return
         if match.shape.windows:
@@ -202,5 +203,6 @@ class Lookups:
 
 
 def _merge(chunks: dict[Entry, int], more: dict[Entry, int]) -> None:
-    for entry, mask in more.items():
-        chunks[entry] = chunks.get(entry, 0) | mask
+    both = {entry: chunks[entry] | more[entry] for entry in chunks if entry in more}
+    chunks.update(more)
+    chunks.update(both)

@@ -1,6 +1,8 @@
 """How much of a prefix can be had, and from where."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import or_
 
 from kvtier.core.index.entry import Entry
 from kvtier.core.requests.shape import Shape
@@ -10,11 +12,22 @@ from kvtier.protocol import ABSENT, DISK, RAM, REMOTE, Lookup
 _BEYOND = {worst: bytes(level > worst for level in range(256)) for worst in (RAM, DISK, REMOTE)}
 
 
-class Steps(NamedTuple):
+@dataclass
+class Steps:
     """Chunks in the order that they are wanted: these masks of these entries."""
 
     entries: list[Entry]
     masks: list[int]
+
+    @cached_property
+    def cold(self) -> dict[Entry, int]:
+        """Those that were not in RAM when this was first asked."""
+        cold: dict[Entry, int] = {}
+        for entry, mask in zip(self.entries, self.masks, strict=True):
+            lacking = mask & ~entry.ram
+            if lacking:
+                cold[entry] = cold[entry] | lacking if entry in cold else lacking
+        return cold
 
 
 class PrefixMatch:
@@ -63,6 +76,7 @@ class PrefixMatch:
             return self._full[: self.hit]
         return bytes([self._window_level(self.hit)]) * self.hit
 
+    @cached_property
     def needed(self) -> Steps:
         """The chunks that loading the hit would copy."""
         full = self.shape.full
@@ -72,7 +86,7 @@ class PrefixMatch:
             leaf = self.windows[position] if self.start <= position < self.hit else None
             if leaf is not None:
                 entries.append(leaf)
-                masks.append(sum(shards[leaf.table] for shards in sets))
+                masks.append(reduce(or_, [shards[leaf.table] for shards in sets]))
         return Steps(entries, masks)
 
     def absent_positions(self) -> list[int]:

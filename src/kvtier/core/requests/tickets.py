@@ -14,7 +14,7 @@ from kvtier.core.stats.stats import Stats
 from kvtier.core.tiers.storage import Storage
 from kvtier.protocol import MAX_OPEN, Close, Lookup, ProtocolError, Started
 
-_POSITIONS_PER_SLICE = 320
+_POSITIONS_PER_SLICE = 160
 _POSITIONS_PER_TICKET = 16  # what a ticket costs in time beside its positions
 _FIRST_IN_QUEUE = 16
 
@@ -67,7 +67,7 @@ class Tickets:
         self.lookups.end_plan(ticket)
         if ticket.state is TicketState.WAITING:
             ticket.state = TicketState.LOADING
-        for entry, bit in zip(*steps, strict=True):
+        for entry, bit in zip(steps.entries, steps.masks, strict=True):
             if not ticket.cold.get(entry, 0) & bit:
                 continue
             ticket.cold[entry] &= ~bit

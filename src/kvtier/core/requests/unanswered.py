@@ -66,5 +66,5 @@ class Unanswered(Listener):
     def delayed(self, entry: Entry, mask: int, reason: Reason) -> None:
         self.added(entry, mask, 0)
 
-    def health_changed(self) -> None:
+    def all_changed(self) -> None:
         self.woken.update(self.for_probe)

@@ -1,8 +1,8 @@
 """What the hit rate would be with less or more RAM or disk, from live traffic."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from kvtier.core.eviction.base import Policy
+from kvtier.core.eviction.base import Policy, Visit
 from kvtier.core.eviction.shadow import Shadow
 
 _FACTORS = {"0.5x": 0.5, "1x": 1, "2x": 2, "4x": 4}
@@ -16,9 +16,8 @@ class Sizing:
     the smaller tier to hold nothing that the larger lacks.
     """
 
-    def __init__(self, policy: Callable[[], Policy], ram_bytes: int, disk_bytes: int) -> None:
+    def __init__(self, policy: Policy, ram_bytes: int, disk_bytes: int) -> None:
         self.disk_bytes = disk_bytes
-        self._policy = policy()
         self._sizes = {"ram": {name: int(ram_bytes * by) for name, by in _FACTORS.items()}}
         if disk_bytes:
             self._sizes["disk"] = {
@@ -27,7 +26,7 @@ class Sizing:
         capacities = sorted({size for sizes in self._sizes.values() for size in sizes.values()})
         # A ranking of no capacity keeps no shadows of its own.
         self._shadows = {
-            size: Shadow(self._policy.ranking(0), size, _SHADOW_SLOTS) for size in capacities
+            size: Shadow(policy.ranking(0), size, _SHADOW_SLOTS) for size in capacities
         }
         self._missed = dict.fromkeys(capacities, 0.0)  # tokens, scaled up from the sample
         self._smaller_missed = dict.fromkeys(capacities, 0.0)  # by the next size down, likewise
@@ -40,14 +39,13 @@ class Sizing:
         chunk_bytes: int,
         chunk_tokens: float,
         prompt_tokens: int,
-        now: float,
+        visit: Visit,
     ) -> None:
-        """A request arrived. Each key stands for `chunk_bytes` and `chunk_tokens`."""
+        """The policy has seen a request. Each key stands for `chunk_bytes` and `chunk_tokens`."""
         self._prompt_tokens += prompt_tokens
         if not keys or chunk_bytes <= 0:
             return
         self._chunk_tokens += len(keys) * chunk_tokens
-        visit = self._policy.visit(keys, chunk_bytes, now)
         smaller_missed: Sequence[bytes] = ()
         for size, shadow in self._shadows.items():
             if not (keys := shadow.sample(keys, chunk_bytes)):

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from kvtier.core.index.entry import Entry
 from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.stats.losses import Losses
 from kvtier.core.stats.sizing import Sizing
 from kvtier.protocol import MAX_CONNECTIONS
 from kvtier.protocol.status import EngineTotals, RequestTrace
@@ -26,7 +27,7 @@ class Stats(Listener):
         self.failed = Counter(load=0, store=0)
         self.promoted = 0
         self.traces: deque[RequestTrace] = deque(maxlen=RECENT_REQUESTS)
-        self._gone: OrderedDict[bytes, Reason] = OrderedDict()
+        self._losses = Losses()
         self._namespaces: OrderedDict[bytes, dict[str, str]] = OrderedDict()
 
     def of_engine(self, name: str) -> EngineTotals:
@@ -36,14 +37,14 @@ class Stats(Listener):
 
     def removed(self, entry: Entry, mask: int, level: int, reason: Reason) -> None:
         if mask & ~(entry.ram | entry.disk):
-            _remember(self._gone, entry.prefix_hash, reason, _REMEMBERED_KEYS)
+            self._losses.note(entry.prefix_hash, reason)
 
     def delayed(self, entry: Entry, mask: int, reason: Reason) -> None:
         if mask & ~entry.ram:
-            _remember(self._gone, entry.prefix_hash, reason, _REMEMBERED_KEYS)
+            self._losses.note(entry.prefix_hash, reason)
 
     def why_gone(self, prefix_hash: bytes) -> Reason | None:
-        return self._gone.get(prefix_hash)
+        return self._losses.why(prefix_hash)
 
     def note_namespace(self, fingerprint: bytes, namespace: dict[str, str]) -> list[str]:
         """The fields that differed when this prompt last came."""

@@ -22,5 +22,5 @@ class Breaker:
         """A check has passed. The pauses stay long until real work succeeds too."""
         self.is_open = False
 
-    def succeed(self) -> None:
+    def reset_pause(self) -> None:
         self._failures = 0

@@ -1,6 +1,6 @@
 """The files of one disk that are to be deleted."""
 
-from collections import Counter
+from collections import Counter, deque
 
 from kvtier.core.tiers.ops import ChunkRef
 
@@ -10,7 +10,8 @@ _RETRY_SECONDS = 2.0
 
 class Deletions:
     def __init__(self) -> None:
-        self._queued: list[ChunkRef] = []
+        self._queued: deque[ChunkRef] = deque()
+        self._failed: deque[ChunkRef] = deque()  # apart, so that they hold no others up
         self._keys: Counter[bytes] = Counter()  # queued, or being deleted
         self._retry_at = 0.0
         self.voided: set[bytes] = set()  # of those, the files of writes that a clear overtook
@@ -26,23 +27,22 @@ class Deletions:
         self._keys[ref.key] += 1
 
     def is_due(self, now: float) -> bool:
-        return bool(self._queued) and now >= self._retry_at
+        return bool(self._queued or (self._failed and now >= self._retry_at))
 
     def take(self, now: float) -> list[ChunkRef]:
-        if not self.is_due(now):
-            return []
-        batch = self._queued[-_BATCH:]
-        del self._queued[-_BATCH:]
-        return batch
+        waiting = self._queued
+        if not waiting and now >= self._retry_at:
+            waiting = self._failed
+        return [waiting.popleft() for _ in range(min(len(waiting), _BATCH))]
 
-    def done(self, refs: list[ChunkRef]) -> None:
+    def finish(self, refs: list[ChunkRef], undeleted: list[ChunkRef], now: float) -> None:
         for ref in refs:
+            if ref in undeleted:
+                self._failed.append(ref)
+                continue
             self._keys[ref.key] -= 1
             if not self._keys[ref.key]:
                 del self._keys[ref.key]
                 self.voided.discard(ref.key)
-
-    def retry(self, refs: list[ChunkRef], now: float) -> None:
-        if refs:
-            self._queued += refs
+        if undeleted and len(undeleted) == len(refs):
             self._retry_at = now + _RETRY_SECONDS

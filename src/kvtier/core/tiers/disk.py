@@ -8,6 +8,7 @@ from typing import Protocol
 from kvtier.core.index.entry import Chunk, Entry, File
 from kvtier.core.index.listener import Reason
 from kvtier.core.index.shards import bits
+from kvtier.core.tiers.breaker import Breaker
 from kvtier.core.tiers.deletions import Deletions
 from kvtier.core.tiers.lower import LowerTier, Parts, reason_for
 from kvtier.core.tiers.ops import (
@@ -42,7 +43,7 @@ class DiskState(Enum):
 class DiskOwner(Protocol):
     """What concerns all disks together."""
 
-    def make_room(self, chunk: Chunk, now: float) -> bool: ...
+    def book_room(self, chunk: Chunk, now: float) -> bool: ...
 
     def finish_write(self, disk: DiskTier, op: Write, now: float) -> None: ...
 
@@ -65,6 +66,10 @@ class DiskTier(LowerTier):
         self.deletions = Deletions()
         self.suspects = Suspects()
         self.must_purge = True  # an earlier server may have been killed during a clear
+        self.failed_clears = 0
+        self.bytes_at_start = 0  # that its first scan has found
+        self.is_first_scan = True
+        self._upkeep = Breaker()  # of scans, wipes and purges
         self._owner = owner
         self._cursor: int | None = 0
         self._read_errors = 0  # in a row
@@ -73,7 +78,15 @@ class DiskTier(LowerTier):
 
     @property
     def up(self) -> bool:
-        return self.readable and not self.write_health.is_open
+        return self.readable and not (self.write_health.is_open or self._is_stuck)
+
+    @property
+    def recovering(self) -> bool:
+        return self.state is DiskState.SCANNING and self.readable and not self._is_stuck
+
+    @property
+    def _is_stuck(self) -> bool:
+        return self._upkeep.is_open and self.state is not DiskState.READY
 
     @property
     def degraded(self) -> bool:
@@ -82,10 +95,10 @@ class DiskTier(LowerTier):
 
     def takes_writes(self, now: float) -> bool:
         """Now, or as soon as it has been scanned."""
-        stuck = self.health.is_open or len(self.overdue) >= self.write_depth
-        return not stuck and self.write_health.may_try(now)
+        failing = self.health.is_open or self._is_stuck or len(self.overdue) >= self.write_depth
+        return not failing and self.write_health.may_try(now)
 
-    def holds(self, entry: Entry) -> int:
+    def files_of(self, entry: Entry) -> int:
         mask = 0
         for bit, file in zip(bits(entry.disk), entry.files, strict=True):
             if file.disk == self.number:
@@ -93,7 +106,7 @@ class DiskTier(LowerTier):
         return mask
 
     def out_of_reach(self, entry: Entry) -> int:
-        return self.suspects.avoided.get(entry, 0) if self.readable else self.holds(entry)
+        return self.suspects.avoided.get(entry, 0) if self.readable else self.files_of(entry)
 
     def can_read(self, chunk: Chunk, now: float) -> bool:
         if not chunk.on_disk or chunk.entry.file(chunk.bit).disk != self.number:
@@ -131,27 +144,30 @@ class DiskTier(LowerTier):
             if isinstance(op, Scan | Wipe):
                 op.void = True
         self.state, self._cursor, self.unindexed = state, 0, []
+        self._upkeep = Breaker()
+        self.is_first_scan = False
 
     # Starting work.
 
     def _start_work(self, now: float) -> None:
-        if self.takes_writes(now):
-            if self.state is DiskState.READY:
-                self._start_writes(now)
-            elif self.state is DiskState.SCANNING:
+        if self._upkeep.may_try(now) and not self.hung:
+            if self.state is DiskState.SCANNING:
                 self._scan(now)
-            elif not self.is_running(Wipe):
-                self._start(Wipe(tier=self.number, started=now))
-            if self.must_purge and self.state is DiskState.READY and not self.is_running(Purge):
+            elif self.state is DiskState.WIPING:
+                if not self.is_running(Wipe):
+                    self._start(Wipe(tier=self.number, started=now))
+            elif self.must_purge and not self.is_running(Purge):
                 self.must_purge = False
                 self._start(Purge(tier=self.number, started=now))
+        if self.queue and self.state is DiskState.READY and self.takes_writes(now):
+            self._start_writes(now)
         if self.deletions.is_due(now) and not self.is_running(Delete):
-            self._start(Delete(self.deletions.take(now), tier=self.number, started=now))
+            self._start(Delete(evicted=self.deletions.take(now), tier=self.number, started=now))
 
     def _scan(self, now: float) -> None:
         if self._cursor is None:
             if not self.unindexed:
-                self.state = DiskState.READY
+                self.state, self.is_first_scan = DiskState.READY, False
         elif len(self.unindexed) < _MOST_UNINDEXED and not self.is_running(Scan):
             self._start(Scan(self._cursor, tier=self.number, started=now))
 
@@ -169,21 +185,18 @@ class DiskTier(LowerTier):
             clash = chunk.key in self.deletions  # the new file could be deleted
             if clash and lag < self.reserve_seconds:
                 return
-            if clash or not self._owner.make_room(chunk, now):
+            if clash or not self._owner.book_room(chunk, now):
                 self.queue.remove(chunk)
                 continue
             ref, pin = self._begin_write(chunk)
             evicted = self.deletions.take(now)
-            self._start(Write([ref], [pin], evicted, tier=self.number, started=now))
+            self._start(Write([ref], [pin], evicted=evicted, tier=self.number, started=now))
 
     # Results.
 
     def _finished(self, op: Op, now: float) -> None:
-        if isinstance(op, Write | Delete):
-            if op.outcome in (Outcome.ERROR, Outcome.LOST):
-                self.deletions.retry(op.evicted, now)
-            else:
-                self.deletions.done(op.evicted)
+        if isinstance(op, Delete):
+            self.deletions.finish(op.evicted, op.undeleted, now)
         if op.outcome is Outcome.LOST and not self._is_lost:
             self._lose(now)
         if isinstance(op, Write):
@@ -216,21 +229,25 @@ class DiskTier(LowerTier):
     def is_indexed(self, ref: ChunkRef, chunk: Chunk) -> bool:
         """Whether the index still has the chunk in this very file."""
         self._index.catch_up(chunk.entry)
-        return bool(self.holds(chunk.entry) & chunk.bit) and self.ref(chunk, ref.offset) == ref
+        return bool(self.files_of(chunk.entry) & chunk.bit) and self.ref(chunk, ref.offset) == ref
 
     def _finish_upkeep(self, op: Scan | Wipe | Purge, now: float) -> None:
         if op.outcome is not Outcome.OK:
             self.must_purge |= isinstance(op, Purge)
-            self.write_health.fail(now)
+            if not op.void:
+                self._upkeep.fail(now)
+            if not (op.void or isinstance(op, Scan) or op.outcome is Outcome.LOST):
+                self.failed_clears += 1
             return
         if op.void or isinstance(op, Purge):
             return
-        self.write_health.close()
+        self._upkeep.close()
         if isinstance(op, Scan):
             self._cursor = op.cursor
             self.unindexed += op.found
         else:
             self.state, self.must_purge = DiskState.READY, True
+            self.write_health = Breaker()  # if it was full, there is room now
 
     def _timed_out(self, op: Op, now: float) -> None:
         if isinstance(op, Read) and not op.void:

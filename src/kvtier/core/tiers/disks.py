@@ -1,12 +1,14 @@
 """All disks together: one quota, one ranking, and what is worth writing."""
 
+import itertools
+
 from kvtier.core.chores import Chores
 from kvtier.core.config import Config
 from kvtier.core.index.entry import Chunk, Entry
 from kvtier.core.index.listener import Reason
-from kvtier.core.index.pages import PAGE_BYTES, padded
+from kvtier.core.index.pages import PAGE_BYTES, file_bytes
 from kvtier.core.index.shards import bits
-from kvtier.core.tiers.disk import DiskState, DiskTier
+from kvtier.core.tiers.disk import DiskTier
 from kvtier.core.tiers.lower import Parts
 from kvtier.core.tiers.ops import Outcome, Write
 from kvtier.core.tiers.placement import PLACEMENTS
@@ -16,18 +18,14 @@ from kvtier.core.tiers.write_budget import WriteBudget
 
 _FULL_SECONDS = 60.0
 _PER_SLICE = 32  # entries evicted, or queued chunks passed on
+_MOST_TRIED = 128
 _MOST_UNDELETED = 4096
-
-
-def file_bytes(size: int) -> int:
-    return PAGE_BYTES + padded(size)
 
 
 class Disks:
     def __init__(self, config: Config, parts: Parts, chores: Chores, now: float) -> None:
         self.tiers = [DiskTier(number, parts, self) for number in range(config.disks)]
         self.evictions = 0
-        self.starting = bool(self.tiers)  # the first scan has not ended
         self._config = config
         self._writing_bytes = 0
         self._index = parts.index
@@ -47,7 +45,7 @@ class Disks:
 
     @property
     def recovering(self) -> bool:
-        return any(disk.state is DiskState.SCANNING and disk.up for disk in self.tiers)
+        return any(disk.recovering for disk in self.tiers)
 
     @property
     def read_speed(self) -> float:
@@ -73,9 +71,10 @@ class Disks:
         scanned = max(self.tiers, key=lambda disk: len(disk.unindexed), default=None)
         if scanned and scanned.unindexed and len(scanned.deletions) < _MOST_UNDELETED:
             self._recovery.advance(scanned, now)
+            found = sum(disk.bytes_at_start for disk in self.tiers)
+            extra = int(found * self._config.recovered_share)
+            self._index.disk.capacity = self._config.disk_bytes + extra
             return True
-        if self.starting and not self.recovering:
-            self._end_start()
         if self.used > self._index.disk.capacity and not self.recovering:
             more |= self._trim(now)
         return more
@@ -87,7 +86,7 @@ class Disks:
 
     # For the disks.
 
-    def make_room(self, chunk: Chunk, now: float) -> bool:
+    def book_room(self, chunk: Chunk, now: float) -> bool:
         """If this gives True, the chunk's file is counted until its write has ended."""
         size, (room, until) = file_bytes(chunk.shard.size), self._room
         quota = room if now < until and room >= size else self._index.disk.capacity
@@ -130,7 +129,7 @@ class Disks:
 
     def forget(self, disk: DiskTier) -> None:
         def forget_files(entry: Entry) -> None:
-            self.drop(entry, disk.holds(entry), Reason.EVICTED, delete=False)
+            self.drop(entry, disk.files_of(entry), Reason.EVICTED, delete=False)
 
         self._chores.add(self._index.sweep(forget_files))
 
@@ -150,14 +149,6 @@ class Disks:
                 return False
             self._evict(victim)
         return True
-
-    def _end_start(self) -> None:
-        self.starting = False
-        self._recovery.finish()
-        if self._config.recovered_share:
-            forest = self._index.disk
-            forest.capacity += int(self.used * self._config.recovered_share)
-            self._index.policy.resize(forest.ranking, forest.capacity)
 
     def _has_or_will_have(self, chunk: Chunk) -> bool:
         if chunk.on_disk:
@@ -194,6 +185,10 @@ class Disks:
             # The file system is smaller than the quota: recycle the room that we have.
             self._room = (self.used, now + _FULL_SECONDS)
         elif outcome is Outcome.FULL:
-            victim = self._index.disk.ranking.worst(now, lambda tail: bool(disk.holds(tail)))
-            if victim is not None:
+            # Only a few are looked at: this disk may have no tail at all.
+            tries = itertools.count()
+            victim = self._index.disk.ranking.worst(
+                now, lambda tail: next(tries) > _MOST_TRIED or bool(disk.files_of(tail))
+            )
+            if victim is not None and disk.files_of(victim):
                 self._evict(victim)

@@ -106,7 +106,7 @@ class LowerTier(Listener, ABC):
         return chunk in self.queue or chunk in self.writing
 
     def is_running(self, kind: type[Op]) -> bool:
-        return any(isinstance(op, kind) for op in (*self.running, *self.overdue))
+        return any(type(op) is kind for op in (*self.running, *self.overdue))
 
     def read(self, chunk: Chunk, now: float, only_to_measure: bool = False) -> bool:
         """Start a read. False if RAM has no room for it now."""
@@ -135,7 +135,7 @@ class LowerTier(Listener, ABC):
             self.check(now)
         if self._told_readable != self.readable:
             self._told_readable = self.readable
-            self._index.tell_health_changed()
+            self._index.tell_all_changed()
         return self.queue.expire(now)
 
     def finish(self, op: Op, now: float) -> None:
@@ -152,7 +152,7 @@ class LowerTier(Listener, ABC):
         elif isinstance(op, Check):
             self.health.fail(now)
         elif isinstance(op, Read) and succeeded and not op.void:
-            self.health.succeed()
+            self.health.reset_pause()
             self._ram.finish_fill(op.pin)  # even if it is late: the bytes are good
         elif isinstance(op, Read):
             self._ram.abandon_fill(op.pin, reason_for(op.outcome))
@@ -160,7 +160,7 @@ class LowerTier(Listener, ABC):
             self.writing.difference_update(map(chunk_of, op.pins))
             if succeeded:
                 self.write_health.close()
-                self.write_health.succeed()
+                self.write_health.reset_pause()
         self._finished(op, now)
         for pin in _pins(op):
             self._holds.release(pin)

@@ -48,14 +48,16 @@ class Read(Op):
     pin: Hold
 
 
-class Write(Op):
+class Delete(Op, kw_only=True):
+    evicted: list[ChunkRef] = []
+    undeleted: list[ChunkRef] = []  # of those, the ones that are still there
+
+
+class Write(Delete):
+    """It deletes first, to make room."""
+
     refs: list[ChunkRef]
     pins: list[Hold]
-    evicted: list[ChunkRef] = []  # to delete first
-
-
-class Delete(Op):
-    evicted: list[ChunkRef]
 
 
 class Probe(Op):

@@ -3,13 +3,14 @@
 from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Chunk, Entry
 from kvtier.core.index.index import Index
+from kvtier.core.index.pages import file_bytes
 from kvtier.core.index.shards import MOST_SHARDS, Shard
 from kvtier.core.tiers.disk import DiskTier
 from kvtier.core.tiers.ops import ChunkRef, StoredChunk
 from kvtier.protocol.keys import HASH_BYTES
 
-_FILES_PER_SLICE = 96
-_MOST_VISITS = 1 << 16
+_FILES_PER_SLICE = 64
+_MOST_VISITS = 1 << 12
 _MEASURING_READS = 2
 
 
@@ -25,14 +26,13 @@ class Recovery:
         del disk.unindexed[-_FILES_PER_SLICE:]
         for file in files:
             chunk = self._add(disk, file, now)
+            if disk.is_first_scan:
+                disk.bytes_at_start += file_bytes(file.size)
             # The first request must not find out the hard way that a disk is slower than prefill.
             reads = self._measuring_reads.get(disk, 0)
             if chunk is not None and reads < _MEASURING_READS:
                 self._measuring_reads[disk] = reads + 1
                 disk.read(chunk, now, only_to_measure=True)
-
-    def finish(self) -> None:
-        self._visits.clear()
 
     def _add(self, disk: DiskTier, file: StoredChunk, now: float) -> Chunk | None:
         index, shard = self._index, Shard(file.key[HASH_BYTES:], file.size)

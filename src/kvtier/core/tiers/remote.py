@@ -126,7 +126,7 @@ class RemoteTier(LowerTier):
         if op.outcome is Outcome.FULL:
             self.write_health.fail(now)
         elif op.outcome is Outcome.OK and not op.void:
-            self.health.succeed()
+            self.health.reset_pause()
             for chunk in map(chunk_of, op.pins):
                 self.trust(chunk.entry, chunk.bit, now)
 

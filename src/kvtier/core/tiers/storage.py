@@ -78,11 +78,12 @@ class Storage:
 
     def refill(self, entries: Sequence[Entry], now: float) -> None:
         """Give the lower tiers what they lack of a prefix that is in use."""
-        for entry in entries if self.disks.tiers else ():
-            if entry.ram & ~entry.disk:
-                for bit in bits(entry.ram & ~entry.disk):
-                    self.disks.write_behind(Chunk(entry, bit), now)
-        if self.remote:
+        if any(disk.takes_writes(now) for disk in self.disks.tiers):
+            for entry in entries:
+                if entry.ram & ~entry.disk:
+                    for bit in bits(entry.ram & ~entry.disk):
+                        self.disks.write_behind(Chunk(entry, bit), now)
+        if self.remote and self.remote.readable:
             for entry in entries:
                 self.remote.write_behind(entry, entry.ram, now)
 
@@ -125,4 +126,4 @@ class Storage:
                 self.disks.drop(entry, entry.disk, Reason.CLEARED, delete=False)
 
         self._chores.add(self.index.sweep(clear_entry))
-        self.index.tell_health_changed()
+        self.index.tell_all_changed()

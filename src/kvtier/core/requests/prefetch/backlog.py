@@ -17,8 +17,8 @@ class Unread(Struct, gc=False):
     """An entry's chunks that plans want and RAM lacks."""
 
     payer: PrefetchPlan | None  # the first that wanted any; None once that one has gone
-    mask: int = 0
-    plans: int = 0
+    mask: int
+    plans: int = 1
 
 
 class Backlog(Listener):
@@ -29,32 +29,36 @@ class Backlog(Listener):
         self.unowned = 0  # mostly a ticket's that its load has taken over, so they count as first
 
     def add(self, plan: PrefetchPlan) -> None:
+        own = 0
         for entry, mask in plan.cold.items():
             unread = self.entries.get(entry)
             if unread is None:
-                unread = self.entries[entry] = Unread(plan)
+                self.entries[entry] = Unread(plan, mask)
+                own += entry.table.sizes[mask]
+                continue
             unread.plans += 1
-            self._count(unread, entry.table.sizes[mask & ~unread.mask])
-            unread.mask |= mask
+            if mask & ~unread.mask:
+                self._count(unread.payer, entry.table.sizes[mask & ~unread.mask])
+                unread.mask |= mask
+        self._count(plan, own)
 
     def remove(self, plan: PrefetchPlan) -> None:
         for entry in plan.cold:
             unread = self.entries[entry]
             unread.plans -= 1
-            if unread.plans and unread.payer is not plan:
-                continue
-            size = entry.table.sizes[unread.mask]
-            self._count(unread, -size)
-            if unread.plans:
-                unread.payer = None
-                self._count(unread, size)
-            else:
+            if not unread.plans:
                 del self.entries[entry]
+                if unread.payer is not plan:
+                    self._count(unread.payer, -entry.table.sizes[unread.mask])
+            elif unread.payer is plan:
+                unread.payer = None
+                self._count(None, entry.table.sizes[unread.mask])
+        self._count(plan, -plan.unread)
 
     def added(self, entry: Entry, mask: int, level: int) -> None:
         if level == RAM and entry in self.entries:
             unread = self.entries[entry]
-            self._count(unread, -entry.table.sizes[unread.mask & mask])
+            self._count(unread.payer, -entry.table.sizes[unread.mask & mask])
             unread.mask &= ~mask
 
     def bytes_until(self, order: Order, cold: dict[Entry, int]) -> int:
@@ -74,9 +78,8 @@ class Backlog(Listener):
             return self.unowned + int(sum(map(_unread, payers[:at])))
         return self.bytes - int(sum(map(_unread, payers[at:])))
 
-    def _count(self, unread: Unread, size: int) -> None:
+    def _count(self, payer: PrefetchPlan | None, size: int) -> None:
         self.bytes += size
-        payer = unread.payer
         if payer is None:
             self.unowned += size
         elif size:

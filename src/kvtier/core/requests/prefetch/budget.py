@@ -4,7 +4,7 @@ from kvtier.core.index.holds import Holds
 from kvtier.core.requests.prefetch.plan import PrefetchPlan, Share
 
 SHARE_OF_POOL = 0.7  # the rest is left for stores
-_STEPS_PER_SLICE = 512
+_STEPS_PER_SLICE = 320
 _STEPS_PER_REVOCATION = 8  # what one costs in time
 
 
@@ -29,9 +29,8 @@ class Budget:
         plan.share.plans += 1
         self._reserve_least(plan)
 
-    def pop(self, plan: PrefetchPlan) -> None:
-        """The plan's first step has been handed to its reader."""
-        start = plan.hold.start + 1
+    def pop(self, plan: PrefetchPlan, start: int) -> None:
+        """The steps before `start` have been handed to its reader."""
         self._holds.shrink(plan.hold, start, max(start, plan.hold.stop))
         self._reserve_least(plan)
 
@@ -66,7 +65,8 @@ class Budget:
         self._holds.extend(hold, stop, self._bytes - self._holds.charged)
         if hold.stop > before:
             self._steps_left -= hold.stop - before
-            self.extended[plan] = None
+            if plan.cursor < hold.stop:
+                self.extended[plan] = None
             self._file(plan)
             return True
         victim = self._victim(plan, self._holds.next_cost(hold))

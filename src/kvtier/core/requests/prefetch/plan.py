@@ -26,10 +26,10 @@ class PrefetchPlan:
         self.owner = owner
         self.share = share
         self.order = order
-        self.entries, self.masks = steps
+        self.entries, self.masks = steps.entries, steps.masks
         self.hold = reservation(self, self.entries, self.masks, share.account)
         self.cursor = 0  # the steps before it are in RAM or on their way
-        self.cold = cold_chunks(steps)  # those that were not in RAM when it was made
+        self.cold = steps.cold  # those that were not in RAM when it was made
         self.unread = 0  # bytes of those that are still not there, and that it is charged for
         self.fetched: dict[Entry, int] = {}  # read for it
         self.waits_in: OrderedSet[PrefetchPlan] | None = None  # for its next read
@@ -40,11 +40,3 @@ class PrefetchPlan:
         if self.order.urgency is Urgency.LOADING:
             return min(self.hold.start + 1, len(self.entries))
         return self.hold.start
-
-
-def cold_chunks(steps: Steps) -> dict[Entry, int]:
-    cold: dict[Entry, int] = {}
-    for entry, mask in zip(steps.entries, steps.masks, strict=True):
-        if mask & ~entry.ram:
-            cold[entry] = cold.get(entry, 0) | mask & ~entry.ram
-    return cold

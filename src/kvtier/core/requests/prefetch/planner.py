@@ -13,8 +13,8 @@ from kvtier.core.requests.prefetch.plan import PrefetchPlan
 from kvtier.core.tiers.lower import LowerTier
 from kvtier.core.tiers.storage import Storage
 
-_STEPS_PER_SLICE = 1024
-_STEPS_PER_READ = 32  # what starting one costs in time
+_STEPS_PER_SLICE = 512
+_STEPS_PER_READ = 64  # what starting one costs in time
 
 
 class Planner:
@@ -52,8 +52,8 @@ class Planner:
         self.budget.remove(plan)
         plan.owner = None
 
-    def pop(self, plan: PrefetchPlan) -> None:
-        self.budget.pop(plan)
+    def pop(self, plan: PrefetchPlan, start: int) -> None:
+        self.budget.pop(plan, start)
         plan.cursor = max(plan.cursor, plan.hold.start)
 
     def rewind(self, plan: PrefetchPlan) -> None:

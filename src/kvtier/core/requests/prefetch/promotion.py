@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvtier.core.index.entry import Entry, Hold
 from kvtier.core.requests.match import Steps
 from kvtier.core.requests.order import Urgency
-from kvtier.core.requests.prefetch.plan import PrefetchPlan, cold_chunks
+from kvtier.core.requests.prefetch.plan import PrefetchPlan
 from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.stats.stats import Stats
 from kvtier.core.tiers.storage import Storage
@@ -52,7 +52,7 @@ class Promotion:
         tail = self._storage.index.get(self._expected.popleft()) if self._expected else None
         if tail is not None and tail.visit.time > self._cleared:
             steps = _prefix(tail)
-            if cold_chunks(steps):
+            if steps.cold:
                 hold = self._storage.holds.keep(self, steps.entries)
                 plan = self._planner.add(self, None, self._planner.order(Urgency.EXPECTED), steps)
                 deadline = now + _GIVE_UP_SECONDS * (len(self.running) + 1)

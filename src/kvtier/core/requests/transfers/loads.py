@@ -36,10 +36,7 @@ class Loads:
         assert job.plan is not None
         storage.index.catch_up(chunk.entry)
         if chunk.in_ram:
-            pin = storage.ram.pin(job, chunk)
-            self._planner.pop(job.plan)
-            self._progressed = now
-            return pin
+            return storage.ram.pin(job, chunk)
         if self._is_filling(job, SlotState.READING):
             return JobState.WAITS_FOR_CHUNK
         if storage.source(chunk, now):
@@ -48,6 +45,12 @@ class Loads:
         if self._is_filling(job, SlotState.STORING):
             return JobState.WAITS_FOR_CHUNK
         return self._stats.why_gone(chunk.entry.prefix_hash) or Reason.LATE
+
+    def granted(self, job: LoadJob, now: float) -> None:
+        """Pins have taken over from the reservations of its leading chunks."""
+        assert job.plan is not None
+        self._planner.pop(job.plan, job.granted)
+        self._progressed = now
 
     def is_late(self, job: LoadJob, now: float) -> bool:
         """Waiting for others' reads or for RAM costs a load nothing, as long as any load moves."""

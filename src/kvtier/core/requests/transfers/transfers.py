@@ -25,9 +25,9 @@ from kvtier.protocol import MAX_OPEN, RAM, SKIP, ProtocolError
 # The most that a worker has pinned, and so that a paused one can keep.
 _WINDOW_BYTES = 256 << 20
 _WINDOW_SHARE = 1 / 8  # of the pool
-_WINDOW_CHUNKS = 128  # releasing them all is one step of the loop
-_GRANTS_PER_SLICE = 64
-_CHECKED_PER_TICK = 256
+_WINDOW_CHUNKS = 64  # releasing them all is one step of the loop
+_GRANTS_PER_SLICE = 32
+_CHECKED_PER_TICK = 128
 
 
 class Transfers(Listener):
@@ -197,6 +197,8 @@ class Transfers(Listener):
             job.granted += 1
         if offsets:
             job.progressed = now
+            if isinstance(job, LoadJob):
+                self.loads.granted(job, now)
             self._effects.send(worker.peer, protocol.Grant(job.number, offsets))
         if isinstance(outcome, Reason):
             self._fail(job, outcome)

@@ -23,7 +23,6 @@ from kvtier.tools.bench.session import Session
 _READY_RATIO = 2
 _INDEX_BYTES = 250
 _WORK_RATIO = 10
-_SETTLE_SECONDS = 0.3  # for a server to hand freed memory back
 
 
 def run(workload: Node, setup: Setup) -> None:
@@ -89,7 +88,7 @@ def _at_full_size(session: Session, workload: Node, tenth: dict[str, Watch]) -> 
             session.add(Run("kvtier", "start", _start(rig, empty, time.perf_counter() - began)))
             full_bytes = private_bytes(server) - empty_bytes
             report("clear", phases.clear(rig, server))
-            time.sleep(_SETTLE_SECONDS)
+            server.clear()  # of what was stored meanwhile
             left_bytes = private_bytes(server) - empty_bytes
         session.add(Run("kvtier", "index", _index(rig, full_bytes, left_bytes)))
         session.add(Run("kvtier", "growth of server CPU", _growth(watches, tenth, few)))
