@@ -93,7 +93,7 @@ def test_listeners_hear_of_each_chunk_that_comes_and_goes():
         removed = added
 
     index, heard = Index(Lru(), 10, 0), []
-    index.listeners.append(Notes())
+    index.listen(Notes())
     entry = store(index, b"a", None)
     index.remove_from_ram(entry, BIT, Reason.EVICTED)
     assert heard == [(entry, BIT, RAM), (entry, BIT, RAM, Reason.EVICTED)]

@@ -28,6 +28,7 @@ _KEY = f"[0-9a-f]{{{2 * KEY_BYTES}}}"
 _NAME = re.compile(rf"({_KEY})\.({_KEY}|)\.([1-9][0-9]{{0,11}})")
 _SUBFOLDERS = 256
 _FILES_PER_SCAN = 2048
+_TURN_SECONDS = 0.25
 _WIPED = "cleared-"
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _GONE = (FileNotFoundError, NotADirectoryError)
@@ -41,6 +42,7 @@ class _HeaderPages(threading.local):
 
 
 _pages = _HeaderPages()
+_scanning = threading.Lock()
 
 
 class Disk(LocalBackend):
@@ -69,9 +71,10 @@ class Disk(LocalBackend):
 
     def scan(self, cursor: int) -> tuple[list[StoredChunk], int | None]:
         found: list[StoredChunk] = []
-        while cursor < _SUBFOLDERS and len(found) < _FILES_PER_SCAN:
-            found += self._scan_subfolder(f"{cursor:02x}")
-            cursor += 1
+        with _turn_to_scan():
+            while cursor < _SUBFOLDERS and len(found) < _FILES_PER_SCAN:
+                found += self._scan_subfolder(f"{cursor:02x}")
+                cursor += 1
         self._folder.confirm()
         return found, cursor if cursor < _SUBFOLDERS else None
 
@@ -203,6 +206,17 @@ class Disk(LocalBackend):
                 now = time.monotonic()
                 until = self._busy_until = max(self._busy_until, now) + size / self._bandwidth
             time.sleep(until - now)
+
+
+@contextlib.contextmanager
+def _turn_to_scan() -> Iterator[None]:
+    """Scans at once would pass the GIL around for each file. A slow disk is not waited for."""
+    has_turn = _scanning.acquire(timeout=_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if has_turn:
+            _scanning.release()
 
 
 def _listing(folder: str | Path) -> list[str]:

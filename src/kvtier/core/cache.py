@@ -33,7 +33,8 @@ class Cache:
         self.storage = storage = Storage(config, chores, effects, now)
         self.stats = stats = Stats(self._new_sizing())
         self._removals = Removals(effects)
-        storage.index.listeners += [stats, self._removals]
+        storage.index.listen(stats)
+        storage.index.listen(self._removals)
         self.planner = planner = Planner(storage)
         self.tickets = Tickets(storage, planner, stats, chores, effects, config.timeout)
         self.transfers = Transfers(storage, planner, stats, chores, effects, config.timeout)

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -95,7 +96,8 @@ def _failed_clears(node: Node) -> int:
 
 
 def _give_memory_back() -> None:
-    """glibc keeps freed memory unless it is asked."""
+    """Python's lists of spare objects, and then glibc, keep freed memory until they are asked."""
+    gc.collect()
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if trim is not None:
         trim(0)

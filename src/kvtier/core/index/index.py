@@ -28,7 +28,7 @@ class Index:
         self.ram = RamForest(ram_bytes, policy.ranking(ram_bytes))
         self.disk = DiskForest(disk_bytes, policy.ranking(disk_bytes))
         self.last_resort = LastResort()
-        self.listeners: list[Listener] = []
+        self._listeners: list[Listener] = []
         self.sweeps: list[Sweep] = []
         self._catching_up: Entry | None = None
         # By the hash's first byte: one table of millions would stall the loop each time it grew.
@@ -133,20 +133,24 @@ class Index:
 
     # News.
 
+    def listen(self, listener: Listener) -> None:
+        self._listeners.append(listener)
+
     def tell_added(self, entry: Entry, mask: int, level: int) -> None:
-        for listener in self.listeners:
-            listener.added(entry, mask, level)
+        if entry.holds or entry.position.holds:  # or nobody waits for it
+            for listener in self._listeners:
+                listener.added(entry, mask, level)
 
     def tell_removed(self, entry: Entry, mask: int, level: int, reason: Reason) -> None:
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener.removed(entry, mask, level, reason)
 
     def tell_delayed(self, entry: Entry, mask: int, reason: Reason) -> None:
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener.delayed(entry, mask, reason)
 
     def tell_all_changed(self) -> None:
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener.all_changed()
 
     # Sweeps.
@@ -177,8 +181,10 @@ class Index:
                     yield
             sweep.pass_bucket(number)
         self.sweeps.remove(sweep)
-        for number, bucket in enumerate(self._buckets):
-            self._buckets[number] = dict(bucket.items())  # a table never shrinks by itself
+        for bucket in self._buckets:  # a table never shrinks by itself
+            left = list(bucket.items())
+            bucket.clear()
+            bucket.update(left)
             work += len(bucket) // 16
             if work >= _SWEPT_PER_SLICE:
                 work = 0

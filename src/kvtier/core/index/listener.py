@@ -21,7 +21,7 @@ class Listener:
     """It is called in the middle of a change, so it only takes notes. `level` is a tier's."""
 
     def added(self, entry: Entry, mask: int, level: int) -> None:
-        """These chunks have come to a tier, or can be read from it again."""
+        """These chunks of a kept entry have come to a tier, or can be read from it again."""
 
     def removed(self, entry: Entry, mask: int, level: int, reason: Reason) -> None:
         """They have left it."""

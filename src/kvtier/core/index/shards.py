@@ -1,7 +1,8 @@
 """Sets of shards as bit masks, so that a position costs the same at any TP."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvtier.core.index.pages import padded
 from kvtier.protocol import MAX_GROUPS, MAX_SHARDS
@@ -11,7 +12,7 @@ _SHARED_TABLE_SHARDS = 64
 _MOST_REMEMBERED = 4096
 
 
-class Shard(NamedTuple):
+class Shard(Struct, frozen=True, gc=False):
     """One KV group on one worker. Workers with the same KV, as with MLA, have the same one."""
 
     id: bytes
@@ -52,12 +53,13 @@ class ShardTable:
         self.windowed = 0
 
     def add(self, shard: Shard) -> int:
-        if shard not in self.masks:
-            self.masks[shard] = 1 << len(self._shards)
+        bit = self.masks.get(shard)
+        if bit is None:
+            bit = self.masks[shard] = 1 << len(self._shards)
             self._shards.append(shard)
             self.sizes.of_bits.append(shard.size)
             self.padded_sizes.of_bits.append(padded(shard.size))
-        return self.masks[shard]
+        return bit
 
     def shard(self, bit: int) -> Shard:
         return self._shards[bit.bit_length() - 1]

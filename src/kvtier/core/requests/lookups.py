@@ -24,7 +24,7 @@ class Lookups:
     ) -> None:
         self.handoffs = Handoffs(storage)
         self.unanswered = Unanswered()
-        storage.index.listeners.append(self.unanswered)
+        storage.index.listen(self.unanswered)
         self._storage = storage
         self._planner = planner
         self._stats = stats

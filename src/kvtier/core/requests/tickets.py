@@ -34,7 +34,7 @@ class Tickets:
         self.handoffs = self.lookups.handoffs
         self._open: dict[Engine, dict[int, Ticket]] = {}
         self._changes = Changes()
-        storage.index.listeners.append(self._changes)
+        storage.index.listen(self._changes)
         self._storage = storage
         self._planner = planner
         self._stats = stats

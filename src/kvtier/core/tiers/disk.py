@@ -121,7 +121,8 @@ class DiskTier(LowerTier):
 
     def file_for(self, chunk: Chunk, parent_key: bytes) -> File:
         """A first position's name is kept too, as the entry may yet be given a parent."""
-        if parent_key and parent_key == chunk.parent_key:
+        parent = chunk.entry.position.parent
+        if parent and parent_key.startswith(parent.prefix_hash) and parent_key == chunk.parent_key:
             return self.file
         return File(self.number, parent_key)
 

@@ -81,6 +81,7 @@ class Disks:
 
     def clear(self) -> None:
         """The caller sweeps the index."""
+        self._recovery.forget_visits()
         for disk in self.tiers:
             disk.wipe()
 

@@ -62,7 +62,7 @@ class LowerTier(Listener, ABC):
         self._ram = parts.ram
         self._effects = parts.effects
         self._timeout = parts.timeout
-        self._index.listeners.append(self)
+        self._index.listen(self)
         self._told_readable = True
 
     @abstractmethod

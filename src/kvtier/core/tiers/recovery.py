@@ -24,29 +24,37 @@ class Recovery:
         """Index a slice of what the disk's scan has found."""
         files = disk.unindexed[-_FILES_PER_SLICE:]
         del disk.unindexed[-_FILES_PER_SLICE:]
+        if len(self._visits) > _MOST_VISITS:
+            self.forget_visits()
+        if disk.is_first_scan:
+            disk.bytes_at_start += sum([file_bytes(file.size) for file in files])
         for file in files:
-            chunk = self._add(disk, file, now)
-            if disk.is_first_scan:
-                disk.bytes_at_start += file_bytes(file.size)
-            # The first request must not find out the hard way that a disk is slower than prefill.
-            reads = self._measuring_reads.get(disk, 0)
-            if chunk is not None and reads < _MEASURING_READS:
-                self._measuring_reads[disk] = reads + 1
+            entry = self._position(file, now)
+            chunk = self._add(disk, entry, file)
+            if chunk is None:
+                self._index.prune(entry)
+            elif self._measuring_reads.get(disk, 0) < _MEASURING_READS:
+                # The first request must not find out the hard way that it is slower than prefill.
+                self._measuring_reads[disk] = self._measuring_reads.get(disk, 0) + 1
                 disk.read(chunk, now, only_to_measure=True)
 
-    def _add(self, disk: DiskTier, file: StoredChunk, now: float) -> Chunk | None:
-        index, shard = self._index, Shard(file.key[HASH_BYTES:], file.size)
-        entry = self._position(file, shard, self._visit(now - file.age))
-        table = entry.table
+    def forget_visits(self) -> None:
+        self._visits.clear()
+
+    def _add(self, disk: DiskTier, entry: Entry, file: StoredChunk) -> Chunk | None:
+        index, table = self._index, entry.table
         if file.key in disk.deletions or len(table.masks) >= MOST_SHARDS:
-            index.prune(entry)
             return None
-        bit = table.add(shard)
+        bit = table.add(Shard(file.key[HASH_BYTES:], file.size))
+        # A name's parent is at the position before, or is another shard's chunk at this one.
+        if entry.parent is None and file.parent and not file.parent.startswith(entry.prefix_hash):
+            parent = index.entry(file.parent[:HASH_BYTES], None, table, entry.visit)
+            index.entry(entry.prefix_hash, parent, table, entry.visit)
         if bit & table.windowed:
             entry = index.windows_of(entry)
-        index.catch_up(entry)
+            index.catch_up(entry)
         chunk = Chunk(entry, bit)
-        if chunk.on_disk:
+        if entry.disk & bit:
             ref = ChunkRef(file.key, file.parent, file.size)
             if not disk.is_indexed(ref, chunk):  # it is on another disk, or under another name
                 disk.deletions.add(ref)
@@ -54,21 +62,16 @@ class Recovery:
         index.add_to_disk(entry, bit, disk.file_for(chunk, file.parent))
         return chunk
 
-    def _position(self, file: StoredChunk, shard: Shard, visit: Visit) -> Entry:
-        """A name's parent is at the position before, or is another shard's chunk at this one."""
-        index, table = self._index, self._index.tables.table_for(shard)
-        prefix_hash, parent_hash = file.key[:HASH_BYTES], file.parent[:HASH_BYTES]
-        entry = index.entry(prefix_hash, None, table, visit)
-        if visit.time > entry.visit.time:
+    def _position(self, file: StoredChunk, now: float) -> Entry:
+        index, second = self._index, int(now - file.age)
+        visit = self._visits.get(second)
+        if visit is None:
+            visit = self._visits[second] = Visit(now - file.age)
+        entry = index.get(file.key[:HASH_BYTES])
+        if entry is None:
+            table = index.tables.table_for(Shard(file.key[HASH_BYTES:], file.size))
+            entry = index.entry(file.key[:HASH_BYTES], None, table, visit)
+        elif visit.time > entry.visit.time:
             entry.visit = visit
-        if entry.parent is None and parent_hash not in (b"", prefix_hash):
-            parent = index.entry(parent_hash, None, table, visit)
-            index.entry(prefix_hash, parent, table, visit)
+        index.catch_up(entry)
         return entry
-
-    def _visit(self, time: float) -> Visit:
-        if len(self._visits) > _MOST_VISITS:
-            self._visits.clear()
-        if int(time) not in self._visits:
-            self._visits[int(time)] = Visit(time)
-        return self._visits[int(time)]

@@ -21,7 +21,7 @@ class Planner:
     def __init__(self, storage: Storage) -> None:
         self.budget = Budget(storage.holds, storage.index.ram.capacity)
         self.backlog = Backlog()
-        storage.index.listeners.append(self.backlog)
+        storage.index.listen(self.backlog)
         self._storage = storage
         self._serials = itertools.count()
         self._turn = 0  # of the latest read

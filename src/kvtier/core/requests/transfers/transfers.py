@@ -52,7 +52,7 @@ class Transfers(Listener):
         self._workers: OrderedDict[Worker, None] = OrderedDict()  # may have a job to grant
         self._for_chunk: dict[Chunk, dict[Job, None]] = {}
         self._for_room: OrderedDict[Job, None] = OrderedDict()
-        storage.index.listeners.append(self)
+        storage.index.listen(self)
 
     # From workers.
 

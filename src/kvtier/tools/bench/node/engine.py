@@ -105,11 +105,12 @@ class Engine:
         self.close(request)
         return stored
 
-    def close(self, request: Request) -> None:
-        """Returns when the server has read it, so that its cost falls on no later request."""
-        del self._requests[request.ticket]
-        # In one write with the ping, which then costs the server no step of its own.
-        self._scheduler.unsent += frame(protocol.Close(request.ticket))
+    def close(self, *requests: Request) -> None:
+        """Returns when the server has read this, so that its cost falls on no later request."""
+        for request in requests:
+            del self._requests[request.ticket]
+            # In one write with the ping, which then costs the server no step of its own.
+            self._scheduler.unsent += frame(protocol.Close(request.ticket))
         self._scheduler.send(protocol.Ping())
         self._unanswered += 1
         self._wait_for_answers()

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from kvtier.errors import UserError
-from kvtier.tools.bench.node.engine import Engine, Prompt
+from kvtier.tools.bench.node.engine import Engine, Prompt, Request
 from kvtier.tools.bench.node.rig import Rig
 from kvtier.tools.bench.node.watch import cpu_seconds
 from kvtier.tools.bench.results import Figure
 from kvtier.tools.harness.processes import CacheServer
 
-_ROUNDS = 5
+_ROUNDS = 7
+_BURST = 25
 _TP_RATIO = 1.5
 _LOOKUPS_PER_SECOND = 2000
 
@@ -43,16 +44,26 @@ def measure(rig: Rig, server: CacheServer, on_disk: bool) -> list[Figure]:
 def _round(
     server: CacheServer, engine: Engine, documents: list[Prompt], on_disk: bool, costs: _Costs
 ) -> None:
-    before = cpu_seconds(server)
+    """One at a time for the round trips, and then in bursts, as on a busy node, for the CPU."""
     for document in documents:
-        [request] = engine.look_up([document])
-        if request.hit != len(document):
-            raise UserError(f"A lookup hit {request.hit} of {len(document)} stored chunks")
+        costs.round_trips.append(1000 * _look_up(engine, [document], on_disk)[0].answer_seconds)
+    if on_disk:
+        server.clear("ram")
+    before = cpu_seconds(server)
+    for first in range(0, len(documents), _BURST):
+        _look_up(engine, documents[first : first + _BURST], on_disk)
+    costs.cpu.append(1000 * (cpu_seconds(server) - before) / len(documents))
+
+
+def _look_up(engine: Engine, documents: list[Prompt], on_disk: bool) -> list[Request]:
+    requests = engine.look_up(documents)
+    for request in requests:
+        if request.hit != len(request.prompt):
+            raise UserError(f"A lookup hit {request.hit} of {len(request.prompt)} stored chunks")
         if request.waited != on_disk:
             raise UserError(f"A hit was not {'on disk' if on_disk else 'in RAM'}, as it should be")
-        engine.close(request)
-        costs.round_trips.append(1000 * request.answer_seconds)
-    costs.cpu.append(1000 * (cpu_seconds(server) - before) / len(documents))
+    engine.close(*requests)
+    return requests
 
 
 def _against_tp1(name: str, wide: list[float], narrow: list[float]) -> list[Figure]:
