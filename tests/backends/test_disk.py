@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvtier.backends.base import UndeletedError
 from kvtier.backends.disk import Disk
 from kvtier.backends.record import HEADER_BYTES, header_for, is_intact
 from kvtier.core.tiers.ops import ChunkRef, Outcome
@@ -109,3 +110,29 @@ def test_a_folder_that_a_stranger_made_in_a_shared_directory_is_refused(tmp_path
     monkeypatch.setattr(os, "geteuid", lambda: 4243)
     with pytest.raises(UserError, match="another user"):
         Disk(str(tmp_path))
+
+
+@pytest.mark.parametrize("call", ["stat", "listdir"])
+def test_a_scan_passes_over_a_bad_inode_but_not_over_a_shortage(disk, monkeypatch, call):
+    real = getattr(os, call)
+
+    def failing(path, **options):
+        if "/v1/59" in str(path):
+            raise OSError(code, os.strerror(code))
+        return real(path, **options)
+
+    monkeypatch.setattr(os, call, failing)
+    code = errno.EIO
+    assert scanned(disk) == {FIRST}
+    if call == "listdir":
+        code = errno.EMFILE
+        with pytest.raises(OSError, match="Too many open files"):
+            disk.scan(0)
+
+
+def test_a_delete_names_only_the_files_that_are_left(disk):
+    os.unlink(disk.path(FIRST))
+    os.mkdir(disk.path(FIRST))
+    with pytest.raises(UndeletedError) as failure:
+        disk.delete([FIRST, SECOND])
+    assert failure.value.refs == [FIRST] and not os.path.exists(disk.path(SECOND))

@@ -1,9 +1,12 @@
 """Faults that pass cost recomputation while they last, and nothing after."""
 
 import pytest
+from msgspec.structs import replace
 
-from kvtier.core.tiers.ops import Outcome, Read, Scan, Wipe
+from kvtier.core.tiers.ops import Outcome, Purge, Read, Scan, Wipe, Write
+from kvtier.protocol.geometry import Group
 from tests.support.engines import FULL, WINDOW, Engine, on_disk
+from tests.support.recount import recount
 from tests.support.world import World
 
 A = "a" * 8
@@ -194,3 +197,91 @@ def test_windows_in_the_middle_of_a_prefix_are_evicted_before_it_also_after_a_re
     engine.serve("b" * 12, seconds=1)
     world.clear("ram")
     assert world.cache.storage.disks.evictions == 6 and engine.serve(A).loaded == 8
+
+
+@pytest.mark.fault(19)
+def test_a_failed_scan_does_not_shrink_a_quota_that_counts_the_recovered_files():
+    world = World(files=100)
+    on_disk(Engine(world), *(letter * 10 for letter in "abcdefghij")).die()
+    world.config = replace(world.config, disk_bytes=world.config.disk_bytes // 2)
+    world.config = replace(world.config, recovered_share=0.5)
+    world.restart()
+    world.outcome = only(Scan, Outcome.ERROR)
+    world.run(1)
+    world.outcome = lambda op: Outcome.OK
+    world.run(5)
+    assert len(world.disks[0]) == world.index.disk.chunks == 100
+
+
+@pytest.mark.fault(9)
+def test_writes_go_on_while_cleared_files_cannot_be_purged():
+    world = World()
+    world.outcome = only(Purge, Outcome.ERROR)
+    world.clear()
+    engine = Engine(world)
+    for letter in "abcdef":
+        engine.serve(letter * 4, seconds=1)
+    assert len(world.disks[0]) == 24
+
+
+@pytest.mark.fault(9)
+def test_a_file_that_cannot_be_deleted_holds_up_no_other():
+    world = World(files=8, policy="lru")
+    engine = on_disk(Engine(world), A)
+    world.undeletable.add(engine.keys(A)[-1])
+    for prompt in ("b" * 8, A[:7]):
+        engine.serve(prompt, seconds=3)
+    assert {name.key for name in world.disks[0]} >= set(engine.keys(A[:7]))
+    assert len(world.cache.storage.disks.tiers[0].deletions) == 1
+    world.check_nothing_leaked()
+
+
+@pytest.mark.fault(9)
+def test_a_full_disk_is_wiped_at_once_and_written_again():
+    world = World()
+    engine = on_disk(Engine(world), A)
+    world.outcome = only(Write, Outcome.FULL)
+    engine.serve("b")
+    world.outcome = lambda op: Outcome.OK
+    world.clear()
+    world.run()
+    engine.serve("c" * 3)
+    assert len(world.disks[0]) == 3
+
+
+@pytest.mark.fault(20)
+def test_a_decoder_does_not_wait_for_a_stopped_store_of_a_chunk_that_is_there():
+    world = World(pages=64, disks=0)
+    (stuck,) = Engine(world, "stopped").ask("a").store()
+    stuck.paused = True
+    prefiller = Engine(world, "prefiller").ask("abc", offers="1")
+    prefiller.store(end=2)
+    world.run(0.5)
+    prefiller.close()
+    assert Engine(world, "decoder").ask("abc", awaits="1").result.hit == 2
+
+
+def test_engines_that_share_positions_but_not_shards_leave_no_room_hidden():
+    world = World(pages=64, disks=0)
+    one, two = Engine(world), Engine(world, "two", shards=2)
+    for engine in (one, two):
+        engine.serve("abc")
+    one.ask("abc")
+    recount(world.cache)
+
+
+@pytest.mark.fault(13)
+def test_one_shard_id_in_two_groups_is_harmless():
+    world = World(pages=64)
+    engine = Engine(world, groups=(FULL, WINDOW, Group(128, window=600)))
+    engine.shard_id = lambda group=0, shard=0: bytes([min(group, 1)]) * 8
+    engine.die()
+    engine.connect()
+    request = engine.ask("abcd")
+    jobs = request.store()
+    world.pool.enter = lambda *_, **__: None  # its two copies of one chunk are its own affair
+    world.pool.write = lambda *_: None
+    world.pool.read = lambda *_: None
+    world.run()
+    assert jobs[0].whole and engine.ask("abcd").result.hit == 4
+    recount(world.cache)

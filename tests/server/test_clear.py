@@ -9,6 +9,8 @@ import pytest
 from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Chunk, SlotState
 from kvtier.core.index.shards import Shard
+from kvtier.core.tiers.ops import Write
+from kvtier.errors import UserError
 from kvtier.server import clear, node
 from kvtier.server.lag import TimedSelector
 from kvtier.settings import Settings
@@ -40,3 +42,18 @@ def test_a_clear_waits_while_files_go_and_gives_up_when_none_does(monkeypatch):
     left = itertools.chain(range(50, 7, -1), itertools.repeat(7))
     asyncio.run(clear.drain(left.__next__))
     assert next(left) == 7
+
+
+@pytest.mark.fault(2)
+def test_a_clear_fails_while_an_earlier_write_may_yet_land(lab, monkeypatch):
+    async def clear_disk():
+        served = node.Node(Settings(ram=1 << 20, disk=(str(lab.disk),)), TimedSelector())
+        served.cache.storage.lower[0].overdue[Write([], [], tier=0, started=0)] = None
+        try:
+            await clear.clear(served, "disk")
+        finally:
+            os.close(served.pool.fd)
+
+    monkeypatch.setattr(clear, "_STUCK_SECONDS", 0.05)
+    with pytest.raises(UserError, match="may yet land"):
+        asyncio.run(clear_disk())

@@ -25,7 +25,8 @@ from kvtier.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_INPUT_SECONDS = 0.0005  # of each step, for finished I/O and as much again for messages
+_IO_SECONDS = 0.0005  # of each step, for finished I/O
+_MESSAGE_SECONDS = 0.001
 _SHARE_OF_FREE_SPACE = 1 / 2
 
 
@@ -100,10 +101,10 @@ class Node:
 
     def _take_step(self) -> None:
         """A little of everything, so that no burst and no chore holds up the rest."""
-        deadline = time.monotonic() + _INPUT_SECONDS
+        deadline = time.monotonic() + _IO_SECONDS
         while self._finished and time.monotonic() < deadline:
             self.cache.finish(self._finished.popleft(), self.clock.now())
-        deadline = time.monotonic() + _INPUT_SECONDS
+        deadline = time.monotonic() + _MESSAGE_SECONDS
         while self._inboxes and time.monotonic() < deadline:
             handle_one = self._inboxes.popleft()
             if handle_one():

@@ -58,19 +58,21 @@ class Holds:
 
     def extend(self, hold: Hold, stop: int, allowance: float = math.inf) -> None:
         """Reserve the entries up to `stop`, but end before one that would pass the allowance."""
-        account, start = hold.account, hold.stop
-        claim, spent, reserved_parent = None, 0, None
-        for entry, mask in zip(hold.entries[start:stop], hold.masks[start:stop], strict=True):
-            if claim is None or mask != claim.mask:
-                claim = Claim(account, mask)
+        account, entries, masks = hold.account, hold.entries, hold.masks
+        claimed, spent = -1, 0
+        reserved_parent = None
+        for step in range(hold.stop, stop):
+            entry, mask = entries[step], masks[step]
+            if mask != claimed:
+                claimed, claim = mask, Claim(account, mask)
                 alone = {claim: 1}
             claims = entry.reserved
             if account is not None:
                 cost = entry.table.sizes[mask if claims is None else _unpaid(claims, mask)]
                 if spent + cost > allowance and cost:
+                    stop = step
                     break
                 spent += cost
-            hold.stop += 1
             if claims is None:
                 entry.reserved = alone
                 if entry.holds is None:
@@ -83,6 +85,7 @@ class Holds:
             if parent is not reserved_parent and parent is not None and parent.ram:
                 self._index.last_resort.note(parent)
             reserved_parent = None if entry.ram & ~mask else entry
+        hold.stop = stop
         if account is not None:
             account.charged += spent
             self.charged += spent
@@ -100,25 +103,27 @@ class Holds:
         hold.start, hold.stop = start, stop
 
     def _unreserve(self, hold: Hold, start: int, stop: int) -> None:
+        entries, masks = hold.entries, hold.masks
         refund = 0
+        alone = None  # the table of the entries that only this hold has
         noted_parent = None  # of the entry before, if a note covers its run
-        for entry, mask in zip(
-            hold.entries[start:stop][::-1], hold.masks[start:stop][::-1], strict=True
-        ):
+        for step in reversed(range(start, stop)):
+            entry = entries[step]
             claims = entry.reserved
-            assert claims is not None
-            if len(claims) > 1 or 1 not in claims.values():
-                self._drop_one_claim(entry, claims, Claim(hold.account, mask))
-                continue
+            if claims is not alone:
+                assert claims is not None
+                if len(claims) > 1 or 1 not in claims.values():
+                    self._drop_one_claim(entry, claims, Claim(hold.account, masks[step]))
+                    continue
+                alone = claims
             entry.reserved = None
-            refund += entry.table.sizes[mask]
-            parent = entry.parent
+            refund += entry.table.sizes[masks[step]]
             if entry.holds is None:
                 self._settle(entry)
             if entry.ram:
                 if entry is not noted_parent:
                     self._index.last_resort.note(entry)
-                noted_parent = parent
+                noted_parent = entry.parent
         if hold.account is not None:
             hold.account.charged -= refund
             self.charged -= refund
