@@ -7,7 +7,7 @@ from kvtier.core.eviction.lru import Lru
 from kvtier.core.index.entry import Chunk, Slot
 from kvtier.core.index.holds import Holds
 from kvtier.core.index.index import Index
-from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.core.index.shards import Shard, ShardSet, ShardTable, ShardTables
 from kvtier.protocol import RAM
 from kvtier.tools.simulate.replay import Replay
@@ -86,7 +86,7 @@ def test_a_reserved_tail_gives_up_its_nearest_idle_ancestor_but_not_to_a_store()
 
 
 def test_listeners_hear_of_each_chunk_that_comes_and_goes():
-    class Notes(Listener):
+    class Notes(IndexListener):
         def added(self, *news):
             heard.append(news)
 
@@ -94,6 +94,7 @@ def test_listeners_hear_of_each_chunk_that_comes_and_goes():
 
     index, heard = Index(Lru(), 10, 0), []
     index.listen(Notes())
+    Holds(index, None).keep(None, index.path([b"a"], TABLE, Visit(0)))
     entry = store(index, b"a", None)
     index.remove_from_ram(entry, BIT, Reason.EVICTED)
     assert heard == [(entry, BIT, RAM), (entry, BIT, RAM, Reason.EVICTED)]

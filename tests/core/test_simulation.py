@@ -9,7 +9,7 @@ from kvtier.core.index.index import Index
 from kvtier.core.index.last_resort import LastResort
 from kvtier.core.requests.lookups import Lookups
 from kvtier.core.requests.prefetch.backlog import Backlog
-from kvtier.core.requests.transfers.stores import Stores
+from kvtier.core.requests.transfers.stores import StoreGrants
 from kvtier.core.tiers.allocator import Allocator
 from kvtier.core.tiers.disk import DiskTier
 from kvtier.core.tiers.disks import Disks
@@ -281,7 +281,7 @@ def keep_holds(lookups, ticket, release=Lookups.release):
     release(lookups, ticket)
 
 
-def ignore_clears(stores, job, *rest, release=Stores.release):
+def ignore_clears(stores, job, *rest, release=StoreGrants.release):
     job.clears = stores.clears
     release(stores, job, *rest)
 
@@ -298,7 +298,7 @@ def overfill(disks, chunk, now, book_room=Disks.book_room):
         (LowerTier, "finish", trust_any_read, "wrong bytes"),
         (DiskTier, "_finish_read", drop_any_unread_file, "a good file was deleted"),
         (Allocator, "_grow", slide_without_copying, "wrong bytes"),
-        (Stores, "release", ignore_clears, "cleared, yet back"),
+        (StoreGrants, "release", ignore_clears, "cleared, yet back"),
         (Index, "catch_up", lambda *_: None, "cleared, yet back"),
         (Lookups, "release", keep_holds, "leaked holds"),
         (Disks, "book_room", overfill, "over the quota"),

@@ -1,8 +1,6 @@
 """Empties tiers, and waits until that is done. Traffic goes on meanwhile."""
 
 import asyncio
-import ctypes
-import gc
 import math
 import time
 from collections.abc import Callable
@@ -64,7 +62,6 @@ async def _forget(node: Node, tiers: tuple[str, ...]) -> None:
         ops = [op for tier in storage.lower for op in (*tier.running, *tier.overdue)]
         return len([op for op in ops if op.void and isinstance(op, Write)])
 
-    await asyncio.to_thread(_give_memory_back)
     if tiers != ("ram",):
         await drain(voided_writes)
         if voided_writes():
@@ -93,14 +90,6 @@ async def _wait_for_disks(node: Node, failures: int) -> None:
 
 def _failed_clears(node: Node) -> int:
     return sum(disk.failed_clears for disk in node.cache.storage.disks.tiers)
-
-
-def _give_memory_back() -> None:
-    """Python's lists of spare objects, and then glibc, keep freed memory until they are asked."""
-    gc.collect()
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    if trim is not None:
-        trim(0)
 
 
 def _is_clearing(disk: DiskTier) -> bool:

@@ -42,8 +42,9 @@ class Connection:
         self._refused = False
         self._command: asyncio.Task[None] | None = None
         self._inbox: Iterator[ToServer] | None = None  # what has been read and not yet handled
+        self._has_turn = False
         node.peers[peer] = self.send
-        self._loop.add_reader(sock, self._read)
+        self._loop.add_reader(sock, self._on_readable)
 
     def send(self, message: Message) -> None:
         if self._refused or self._peer not in self._node.peers:
@@ -67,8 +68,20 @@ class Connection:
         else:
             self._close()
 
+    def _on_readable(self) -> None:
+        if not self._has_turn:
+            self._has_turn = True
+            self._node.has_mail(self._take_turn)
+
+    def _take_turn(self) -> bool:
+        """Read, or handle one message that has been read. False if there was none left."""
+        if self._inbox is None:
+            self._read()
+        self._has_turn = self._handle_one()
+        return self._has_turn
+
     def _read(self) -> None:
-        if self._inbox is not None:
+        if self._peer not in self._node.peers:
             return
         data = self._wire.read()
         self._wire.drop_fd()
@@ -76,13 +89,10 @@ class Connection:
             self._close()
         elif not self._refused:
             self._inbox = self._wire.parse(data)
-            self._node.has_mail(self._handle_one)
 
     def _handle_one(self) -> bool:
-        """False if there was none left."""
-        assert self._inbox is not None
         try:
-            message = None if self._refused else next(self._inbox, None)
+            message = next(self._inbox, None) if self._inbox and not self._refused else None
             if message is not None:
                 self._handle(message)
                 return True

@@ -1,6 +1,7 @@
 """Joins the cache's decisions to real back ends, real connections and a real clock."""
 
 import asyncio
+import gc
 import logging
 import os
 import time
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _IO_SECONDS = 0.0005  # of each step, for finished I/O
 _MESSAGE_SECONDS = 0.001
+_LONG_STEP_SECONDS = 0.001
 _SHARE_OF_FREE_SPACE = 1 / 2
 
 
@@ -37,10 +39,11 @@ class Node:
         self.started = time.monotonic()
         self.peers: dict[int, Callable[[Message], None]] = {}
         self.last_hang_up: float | None = None
-        self._loop = loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         self._finished: deque[Op] = deque()
         self._inboxes: deque[Callable[[], bool]] = deque()
         self._step_is_due = False
+        self._advance_is_due = False
         self._recorder = Recorder(settings.record) if settings.record else None
         self.remote = None
         if settings.remote:
@@ -48,10 +51,7 @@ class Node:
         self.disks = _open_disks(settings, gid)
         self.pool = Pool(affordable_size(settings.ram))
         backends: list[Backend] = [*self.disks, *filter(None, [self.remote])]
-        self.runners = [
-            Runner(backend, self.pool.view, lambda op: loop.call_soon_threadsafe(self._finish, op))
-            for backend in backends
-        ]
+        self.runners = [Runner(backend, self.pool.view, self._finish) for backend in backends]
         self.clock = Clock()
         self.cache = Cache(self._config(), self, self.clock.now())
         if self.cache.storage.remote:
@@ -101,6 +101,17 @@ class Node:
 
     def _take_step(self) -> None:
         """A little of everything, so that no burst and no chore holds up the rest."""
+        began = time.monotonic()
+        if not self._advance_is_due:
+            self._take_input()
+        # After input that took long, the cache's own work gets the next step to itself.
+        self._advance_is_due = time.monotonic() - began > _LONG_STEP_SECONDS
+        more = self._advance_is_due or self.cache.advance(self.clock.now())
+        self._step_is_due = False
+        if more or self._finished or self._inboxes:
+            self.step_soon()
+
+    def _take_input(self) -> None:
         deadline = time.monotonic() + _IO_SECONDS
         while self._finished and time.monotonic() < deadline:
             self.cache.finish(self._finished.popleft(), self.clock.now())
@@ -109,18 +120,18 @@ class Node:
             handle_one = self._inboxes.popleft()
             if handle_one():
                 self._inboxes.append(handle_one)
-        more = self.cache.advance(self.clock.now())
-        self._step_is_due = False
-        if more or self._finished or self._inboxes:
-            self.step_soon()
 
     def _finish(self, op: Op) -> None:
+        """On an I/O thread. A step that is due looks at the queue last, so it needs no waking."""
         self._finished.append(op)
-        self.step_soon()
+        if not self._step_is_due:
+            self._loop.call_soon_threadsafe(self.step_soon)
 
     def _tick(self) -> None:
         self._loop.call_later(TICK_SECONDS, self._tick)
         self.cache.tick(self.clock.now())
+        # A sweep frees as many objects as it makes, so they would pile up for one long collection.
+        gc.collect(0)
         self.step_soon()
 
     def _config(self) -> Config:

@@ -8,7 +8,7 @@ from kvtier.core.eviction.base import Policy, Visit
 from kvtier.core.index.entry import Entry, File, Slot, rank
 from kvtier.core.index.forest import DiskForest, RamForest
 from kvtier.core.index.last_resort import LastResort
-from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.core.index.shards import ShardTable, ShardTables, bits
 from kvtier.core.index.sweep import BUCKETS, Sweep
 from kvtier.protocol import DISK, RAM
@@ -28,7 +28,7 @@ class Index:
         self.ram = RamForest(ram_bytes, policy.ranking(ram_bytes))
         self.disk = DiskForest(disk_bytes, policy.ranking(disk_bytes))
         self.last_resort = LastResort()
-        self._listeners: list[Listener] = []
+        self._listeners: list[IndexListener] = []
         self.sweeps: list[Sweep] = []
         self._catching_up: Entry | None = None
         # By the hash's first byte: one table of millions would stall the loop each time it grew.
@@ -133,7 +133,7 @@ class Index:
 
     # News.
 
-    def listen(self, listener: Listener) -> None:
+    def listen(self, listener: IndexListener) -> None:
         self._listeners.append(listener)
 
     def tell_added(self, entry: Entry, mask: int, level: int) -> None:

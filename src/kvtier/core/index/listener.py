@@ -17,7 +17,7 @@ class Reason(StrEnum):
     NAMESPACE = "another namespace"
 
 
-class Listener:
+class IndexListener:
     """It is called in the middle of a change, so it only takes notes. `level` is a tier's."""
 
     def added(self, entry: Entry, mask: int, level: int) -> None:

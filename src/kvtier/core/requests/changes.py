@@ -3,7 +3,7 @@
 from itertools import islice
 
 from kvtier.core.index.entry import Entry, Hold
-from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.core.requests.ticket import Ticket, TicketState
 
 _GAINS_PER_TICK = 32
@@ -11,7 +11,7 @@ _HOLDS_PER_TICK = 1024  # most are no longer a waiting ticket's
 _HOLDS_PER_SLICE = 20_000
 
 
-class Changes(Listener):
+class Changes(IndexListener):
     """Collects the answered tickets whose prefixes have changed, once for each tick.
 
     All losses are told. Good news only makes a load look cheaper, so it is told to a few at a time.

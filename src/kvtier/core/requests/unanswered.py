@@ -5,11 +5,11 @@ import itertools
 from collections import OrderedDict, defaultdict
 
 from kvtier.core.index.entry import Entry, Hold
-from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.core.requests.ticket import Ticket
 
 
-class Unanswered(Listener):
+class Unanswered(IndexListener):
     def __init__(self) -> None:
         self.woken: OrderedDict[Ticket, None] = OrderedDict()
         self.for_probe: OrderedDict[Ticket, None] = OrderedDict()  # wait for a turn at the remote

@@ -10,10 +10,7 @@ _TAG = (1 << 64) - 8  # a place has the bits of a hash, and a reason in the last
 
 
 class Losses:
-    """A fixed table, where a newer loss may overwrite an older one.
-
-    Kept objects would lie scattered among a cleared index's memory, so none could be given back.
-    """
+    """A fixed table, where a newer loss may overwrite an older one. A clear allocates nothing."""
 
     def __init__(self) -> None:
         self._places = array("Q", [0]) * _PLACES

@@ -3,11 +3,11 @@
 from kvtier import protocol
 from kvtier.core.effects import Effects
 from kvtier.core.index.entry import Entry
-from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.protocol import MAX_CHUNKS, REMOTE
 
 
-class Removals(Listener):
+class Removals(IndexListener):
     def __init__(self, effects: Effects) -> None:
         self.subscribers: dict[int, None] = {}  # peers
         self._effects = effects

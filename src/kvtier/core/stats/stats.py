@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict, deque
 from typing import TypeVar
 
 from kvtier.core.index.entry import Entry
-from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.core.stats.losses import Losses
 from kvtier.core.stats.sizing import Sizing
 from kvtier.protocol import MAX_CONNECTIONS
@@ -18,7 +18,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class Stats(Listener):
+class Stats(IndexListener):
     def __init__(self, sizing: Sizing) -> None:
         self.sizing = sizing
         self.engines: OrderedDict[str, EngineTotals] = OrderedDict()

@@ -7,7 +7,7 @@ from kvtier.core.effects import Effects
 from kvtier.core.index.entry import Chunk, Entry, Hold, SlotState
 from kvtier.core.index.holds import Holds
 from kvtier.core.index.index import Index
-from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.core.tiers.breaker import Breaker
 from kvtier.core.tiers.meter import Meter
 from kvtier.core.tiers.ops import Check, ChunkRef, Op, Outcome, Probe, Purge, Read, Write
@@ -37,7 +37,7 @@ class Parts:
     timeout: float
 
 
-class LowerTier(Listener, ABC):
+class LowerTier(IndexListener, ABC):
     """A disk or a remote store. While `health` is open, it is sent nothing but checks."""
 
     level: int

@@ -5,7 +5,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from kvtier.core.index.entry import Entry
-from kvtier.core.index.listener import Listener
+from kvtier.core.index.listener import IndexListener
 from kvtier.core.requests.order import Order, OrderedSet
 from kvtier.core.requests.prefetch.plan import PrefetchPlan
 from kvtier.protocol import RAM
@@ -21,7 +21,7 @@ class Unread(Struct, gc=False):
     plans: int = 1
 
 
-class Backlog(Listener):
+class Backlog(IndexListener):
     def __init__(self) -> None:
         self.bytes = 0
         self.entries: dict[Entry, Unread] = {}

@@ -18,7 +18,7 @@ class LoadJob(Job):
     checked: float = 0.0
 
 
-class Loads:
+class LoadGrants:
     def __init__(self, storage: Storage, planner: Planner, stats: Stats, timeout: float) -> None:
         self._storage = storage
         self._planner = planner

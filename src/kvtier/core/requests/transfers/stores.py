@@ -19,7 +19,7 @@ class StoreJob(Job):
     pinned_since: float = 0.0  # when the oldest of its present slots was granted, at the latest
 
 
-class Stores:
+class StoreGrants:
     def __init__(self, storage: Storage) -> None:
         self.clears = 0
         self._storage = storage

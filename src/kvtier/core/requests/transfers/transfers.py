@@ -7,7 +7,7 @@ from kvtier.core.chores import Chore, Chores
 from kvtier.core.effects import Effects
 from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Chunk, Entry, Hold
-from kvtier.core.index.listener import Listener, Reason
+from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.core.index.shards import bits
 from kvtier.core.requests.match import Steps
 from kvtier.core.requests.order import Urgency
@@ -15,8 +15,8 @@ from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.requests.ticket import Ticket
 from kvtier.core.requests.transfers import keys
 from kvtier.core.requests.transfers.job import Job, JobState, Worker
-from kvtier.core.requests.transfers.loads import LoadJob, Loads
-from kvtier.core.requests.transfers.stores import StoreJob, Stores
+from kvtier.core.requests.transfers.loads import LoadGrants, LoadJob
+from kvtier.core.requests.transfers.stores import StoreGrants, StoreJob
 from kvtier.core.stats.stats import Stats
 from kvtier.core.tiers.ram import slot_of
 from kvtier.core.tiers.storage import Storage
@@ -27,10 +27,11 @@ _WINDOW_BYTES = 256 << 20
 _WINDOW_SHARE = 1 / 8  # of the pool
 _WINDOW_CHUNKS = 64  # releasing them all is one step of the loop
 _GRANTS_PER_SLICE = 32
+_GRANTS_PER_MESSAGE = 6  # what sending one costs in time
 _CHECKED_PER_TICK = 128
 
 
-class Transfers(Listener):
+class Transfers(IndexListener):
     def __init__(
         self,
         storage: Storage,
@@ -40,8 +41,8 @@ class Transfers(Listener):
         effects: Effects,
         timeout: float,
     ) -> None:
-        self.loads = Loads(storage, planner, stats, timeout)
-        self.stores = Stores(storage)
+        self.loads = LoadGrants(storage, planner, stats, timeout)
+        self.stores = StoreGrants(storage)
         self.ungranted: OrderedDict[Job, None] = OrderedDict()
         self._storage = storage
         self._planner = planner
@@ -128,7 +129,9 @@ class Transfers(Listener):
         while self._workers and work < _GRANTS_PER_SLICE:
             worker, _ = self._workers.popitem(last=False)
             if worker.ready and self._may_pin(worker):
-                work += 1 + self._grant(worker.ready.items[0], _GRANTS_PER_SLICE - work, now)
+                work += _GRANTS_PER_MESSAGE + self._grant(
+                    worker.ready.items[0], _GRANTS_PER_SLICE - work, now
+                )
                 self._workers[worker] = None
         if first_for_room is not None and first_for_room in self._for_room:
             self._for_room.move_to_end(first_for_room, last=False)
