@@ -22,7 +22,7 @@ from kvtier.protocol.geometry import Group
 from kvtier.server import lag
 from kvtier.tools.bench import empty_files
 from kvtier.tools.harness.stand_in import hashes_of
-from tests.support.servers import disk_of, files, flush, load, request, store, until
+from tests.support.servers import disk_of, files, flush, kvtier, load, request, store, until
 
 
 def errors(server, kind):
@@ -56,6 +56,7 @@ def test_reads_that_stall_past_their_deadline_lose_no_file(lab):
     with stalled(files(lab.disk)):
         assert load(engine, "a", 12) == 0
         until(lambda: errors(server, "timeout") >= 6)
+        assert "did not answer" in disk_of(server)["queues"][0]["last_error"]
     until(lambda: load(engine, "a", 12) == 12)
     assert len(files(lab.disk)) == disk_of(server)["chunks"] == 12
 
@@ -100,6 +101,39 @@ def test_a_deleted_folder_is_made_again(lab, folder):
     with pytest.raises(DiskInUseError), pytest.MonkeyPatch.context() as patch:
         patch.setattr("kvtier.backends.folder._PREDECESSOR_SECONDS", 0)
         Disk(str(lab.disk))
+
+
+@pytest.mark.fault(21)
+def test_a_symlinked_folder_is_made_again_and_is_up_without_more_traffic(lab):
+    (target := lab.folder / "target").mkdir()
+    lab.disk.symlink_to(target)
+    server, engine = only_on_disk(lab)
+    shutil.rmtree(target)
+    store(engine, "b", 1)
+    until(lambda: errors(server, "error") and disk_of(server)["queues"][0]["up"])
+    engine.look_up(hashes_of("a", 12), "request")
+    engine.client.send(protocol.Started(engine.ticket, {"computed": 100}))
+    until(lambda: server.status()["missed_tokens"]["lost with its disk"] == 100)
+
+
+@pytest.mark.fault(21)
+def test_a_bind_mount_from_the_same_file_system_counts_as_a_mount(lab):
+    lab.tmpfs("1m")
+    source, point = lab.disk / "source", lab.disk / "point"
+    source.mkdir(), point.mkdir()
+    subprocess.run(["mount", "--bind", source, point], check=True)
+    with closing(Disk(str(point / "kv"))) as disk:
+        subprocess.run(["umount", "--lazy", point], check=True)
+        with pytest.raises(OSError, match="no longer mounted"):
+            disk.check()
+    assert not list(point.iterdir())
+
+
+def test_a_clear_of_two_tiers_is_refused_rather_than_half_done(lab):
+    server, _ = only_on_disk(lab)
+    assert request(server, "POST", "/clear?tier=disk&tier=ram")[0] == 400
+    done = kvtier("clear", "--socket", lab.socket, "--tier", "ram", "--tier", "disk")
+    assert done.returncode and "one tier" in done.stderr and len(files(lab.disk)) == 12
 
 
 @pytest.mark.fault(21)

@@ -36,7 +36,7 @@ class Folder:
                 "Give --disk a directory that this user may write to."
             ) from None
         real = Path(directory).resolve()
-        self._mount_point = next(filter(os.path.ismount, (real, *real.parents)), Path("/"))
+        self._mount_point = next(filter(_is_mount_point, (real, *real.parents)), Path("/"))
 
     def close(self) -> None:
         self._opened = None
@@ -56,7 +56,7 @@ class Folder:
             self.confirm()
         except LostError:
             self.close()
-            if not os.path.ismount(self._mount_point):
+            if not _is_mount_point(self._mount_point):
                 raise LostError(f"{str(self._mount_point)!r} is no longer mounted") from None
             self._open(0)
             log.warning("%r had gone, and is used again", str(self.path))
@@ -69,7 +69,7 @@ class Folder:
             path.chmod(0o2770)
 
     def _open(self, wait_seconds: float) -> None:
-        os.makedirs(self._directory, exist_ok=True)
+        os.makedirs(os.path.realpath(self._directory), exist_ok=True)
         self.make(self.path)
         if os.stat(self._directory).st_mode & stat.S_IWOTH and self._is_a_strangers():
             raise UserError(
@@ -121,6 +121,19 @@ class Folder:
     def _is_a_strangers(self) -> bool:
         folder = self.path.lstat()
         return folder.st_uid not in (0, os.geteuid()) and folder.st_gid != self._gid
+
+
+def _is_mount_point(path: Path) -> bool:
+    """`os.path.ismount` misses a bind mount from the same file system."""
+    return path == path.parent or (path.exists() and _mount_id(path) != _mount_id(path.parent))
+
+
+def _mount_id(path: Path) -> str:
+    fd = os.open(path, os.O_PATH)
+    try:
+        return Path(f"/proc/self/fdinfo/{fd}").read_text().partition("mnt_id:")[2].split()[0]
+    finally:
+        os.close(fd)
 
 
 def _flock(locks: contextlib.ExitStack, path: Path, flags: int) -> int:

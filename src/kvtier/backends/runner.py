@@ -30,16 +30,16 @@ class Runner:
         try:
             self._threads.submit(self._run, op)
         except RuntimeError as error:  # no thread could start: it waits for one that is there
-            self._report(self.backend.describe(error))
+            self.report(self.backend.describe(error))
 
     def _run(self, op: Op) -> None:
         try:
             self._perform(op)
         except Exception as error:
             op.outcome = _outcome_of(error)
-            self._report(self.backend.describe(error))
+            self.report(self.backend.describe(error))
         if op.outcome is Outcome.CORRUPT:
-            self._report("a chunk failed its checksum and is discarded")
+            self.report("a chunk failed its checksum")
         self._done(op)
 
     def _perform(self, op: Op) -> None:
@@ -74,9 +74,9 @@ class Runner:
                 op.undeleted = []
             except UndeletedError as error:
                 op.undeleted = error.refs
-                self._report(self.backend.describe(error))
+                self.report(self.backend.describe(error))
 
-    def _report(self, problem: str) -> None:
+    def report(self, problem: str) -> None:
         self.last_error = problem
         if time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + _QUIET_SECONDS

@@ -79,6 +79,8 @@ async def serve(
         # A misspelt or misplaced tier must not clear the default ones.
         for name in request.query.keys() - {"tier"}:
             raise UserError(f"Unknown parameter {name[:40]!r}: is it {suggest(name, ['tier'])!r}?")
+        if len(set(request.query.getall("tier", ()))) > 1:
+            raise UserError("Name one tier. Without any, RAM and disk are cleared")
         if request.body_exists:
             raise UserError("/clear takes no body: name the tier as in /clear?tier=ram")
         return web.json_response(await clear(node, request.query.get("tier", "")))

@@ -129,7 +129,12 @@ class Node:
 
     def _tick(self) -> None:
         self._loop.call_later(TICK_SECONDS, self._tick)
+        lower = self.cache.storage.lower
+        timeouts = [tier.errors["timeout"] for tier in lower]
         self.cache.tick(self.clock.now())
+        for tier, runner, before in zip(lower, self.runners, timeouts, strict=True):
+            if tier.errors["timeout"] > before:
+                runner.report("it did not answer in time")
         # A sweep frees as many objects as it makes, so they would pile up for one long collection.
         gc.collect(0)
         self.step_soon()

@@ -118,8 +118,9 @@ class Index:
         entry.ram &= ~mask
         self.ram.remove(entry, mask)
         self.last_resort.note(entry)
-        if entry.parent is not None:
-            self.last_resort.note(entry.parent)
+        parent = entry.parent
+        if parent is not None and (parent.ram_children or parent.is_held):  # or it is ranked
+            self.last_resort.note(parent)
         self.tell_removed(entry, mask, RAM, reason)
         return removed
 

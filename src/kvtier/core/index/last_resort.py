@@ -17,7 +17,7 @@ class LastResort:
 
     def note(self, entry: Entry) -> None:
         self.forget(entry)
-        if not entry.idle:
+        if not entry.ram or not entry.idle:
             return
         kind = self._kind(entry)
         if kind is not None:

@@ -10,6 +10,7 @@ class Reason(StrEnum):
 
     NEVER_STORED = "never stored"
     EVICTED = "evicted"
+    LOST = "lost with its disk"
     CLEARED = "cleared"
     LATE = "too late"
     CHEAPER = "cheaper to recompute"

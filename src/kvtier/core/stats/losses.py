@@ -6,7 +6,7 @@ from kvtier.core.index.listener import Reason
 
 _PLACES = 1 << 17
 _REASONS = list(Reason)
-_TAG = (1 << 64) - 8  # a place has the bits of a hash, and a reason in the last three
+_TAG = (1 << 64) - 16  # a place has the bits of a hash, and a reason in the last four
 
 
 class Losses:
@@ -22,4 +22,4 @@ class Losses:
     def why(self, prefix_hash: bytes) -> Reason | None:
         number = int.from_bytes(prefix_hash)
         place = self._places[(number >> 64) % _PLACES]
-        return _REASONS[place % 8 - 1] if place and place & _TAG == number & _TAG else None
+        return _REASONS[place % 16 - 1] if place and place & _TAG == number & _TAG else None

@@ -207,6 +207,8 @@ class DiskTier(LowerTier):
         elif isinstance(op, Scan | Wipe | Purge):
             self._finish_upkeep(op, now)
         elif isinstance(op, Check) and op.outcome is Outcome.OK:
+            if self._is_lost:
+                self.write_health = Breaker()
             self._read_errors, self._is_lost = 0, False
 
     def _finish_read(self, op: Read, now: float) -> None:

@@ -130,7 +130,7 @@ class Disks:
 
     def forget(self, disk: DiskTier) -> None:
         def forget_files(entry: Entry) -> None:
-            self.drop(entry, disk.files_of(entry), Reason.EVICTED, delete=False)
+            self.drop(entry, disk.files_of(entry), Reason.LOST, delete=False)
 
         self._chores.add(self._index.sweep(forget_files))
 

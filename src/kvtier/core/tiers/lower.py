@@ -18,7 +18,11 @@ from kvtier.protocol import RAM
 _UNMEASURED_SPEED = 1e9
 _SLOW_TIMEOUTS = 6  # what nobody waits for gets this many times a read's time
 _ERROR_KINDS = ("missing", "corrupt", "full", "error", "timeout")
-_READ_FAILURES = {Outcome.CORRUPT: Reason.CHECKSUM, Outcome.MISSING: Reason.EVICTED}
+_READ_FAILURES = {
+    Outcome.CORRUPT: Reason.CHECKSUM,
+    Outcome.MISSING: Reason.EVICTED,
+    Outcome.LOST: Reason.LOST,
+}
 
 
 def probe_seconds(timeout: float) -> float:
