@@ -1,5 +1,6 @@
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,6 +83,7 @@ def test_metrics_sum_over_other_labels():
 
 def test_waiting_for_an_engine_in_trouble_fails_with_its_reason(tmp_path):
     server = CacheServer(socket=tmp_path / "socket", log=tmp_path / "log")
-    server.status = lambda: {"engines": [{"ready": False, "trouble": "no such layout"}]}
+    engine = SimpleNamespace(ready=False, trouble="no such layout")
+    server.state = lambda: SimpleNamespace(engines=[engine])
     with pytest.raises(UserError, match="without the cache: no such layout"):
         server.wait_for_engines()

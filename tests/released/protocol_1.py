@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
-import os
 import socket
 import socketserver
+import tempfile
 import threading
 
 GREETING = b"kvtier\x01\x00"
@@ -42,7 +42,7 @@ class Server(socketserver.UnixStreamServer):
     refused = 0
 
     def finish_request(self, sock, address):
-        with open(os.memfd_create("pool")) as pool, contextlib.suppress(ConnectionError):
+        with tempfile.TemporaryFile() as pool, contextlib.suppress(ConnectionError):
             socket.send_fds(sock, [GREETING], [pool.fileno()])
             sock.recv(len(GREETING))
             sock.sendall(REFUSAL)

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from kvtier.backends import memory, pool
-from kvtier.engine import pool as workers_pool
 from kvtier.engine.worker import lane
+from kvtier.engine.worker import pool as workers_pool
 from kvtier.errors import UserError
 from kvtier.protocol.limits import shortage
 from kvtier.protocol.mapping import map_pool
