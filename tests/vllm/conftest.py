@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from kvtier.engine.copiers import selftest, trials
 from kvtier.tools.harness.processes import CacheServer, wait_until
 
 os.environ |= {
@@ -41,6 +42,13 @@ def _server(*flags):
             yield server
             print(server.log.read_text())
             server.check_alive()
+
+
+@pytest.fixture(autouse=True)
+def brief_self_tests(monkeypatch):
+    """Hundreds of shards start here. Each still proves its copies, but on fewer bytes."""
+    monkeypatch.setattr(selftest, "_TRIAL_BYTES", 1 << 20)
+    monkeypatch.setattr(trials, "_TIMED_RUNS", 1)
 
 
 @pytest.fixture(scope="session")

@@ -16,8 +16,13 @@ BLOCK_TOKENS = 16
 
 def random_kv(place: torch.device, page_sizes: Sequence[int], blocks: int) -> list[torch.Tensor]:
     """One layer for each page size, indexed by block and byte."""
-    shapes = [(blocks, size) for size in page_sizes]
-    return [torch.randint(256, shape, dtype=torch.uint8, device=place) for shape in shapes]
+    return [_random_bytes(place, blocks * size).view(blocks, size) for size in page_sizes]
+
+
+def _random_bytes(place: torch.device, count: int) -> torch.Tensor:
+    """Drawn eight at a time, which is as many times faster on a CPU."""
+    words = torch.empty(count // 8 + 1, dtype=torch.int64, device=place).random_(-(2**63), None)
+    return words.view(torch.uint8)[:count]
 
 
 def engine_for(
