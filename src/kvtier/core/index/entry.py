@@ -86,7 +86,7 @@ class Entry(Ranked, eq=False, gc=False):
     windows: Entry | None = None
 
     ram: int = 0
-    slots: tuple[Slot, ...] = ()  # one for each bit of `ram`
+    _slots: Slot | tuple[Slot, ...] = ()  # a tuple of one would add a tenth to the index at TP=1
     disk: int = 0
     files: tuple[File, ...] = ()  # one for each bit of `disk`
     remote: Trust | None = None
@@ -95,6 +95,15 @@ class Entry(Ranked, eq=False, gc=False):
 
     holds: dict[Hold, None] | None = None  # those that keep it
     reserved: dict[Claim, int] | None = None  # how many stronger holds have each claim
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        """One for each bit of `ram`."""
+        return self._slots if isinstance(self._slots, tuple) else (self._slots,)
+
+    @slots.setter
+    def slots(self, slots: tuple[Slot, ...]) -> None:
+        self._slots = slots[0] if len(slots) == 1 else slots
 
     @property
     def position(self) -> Entry:
@@ -116,7 +125,8 @@ class Entry(Ranked, eq=False, gc=False):
         return mask
 
     def slot(self, bit: int) -> Slot:
-        return self.slots[rank(self.ram, bit)]
+        slots = self._slots
+        return slots[rank(self.ram, bit)] if isinstance(slots, tuple) else slots
 
     def file(self, bit: int) -> File:
         return self.files[rank(self.disk, bit)]

@@ -102,8 +102,8 @@ class Index:
     # Chunks.
 
     def add_to_ram(self, entry: Entry, bit: int, slot: Slot) -> None:
-        at = rank(entry.ram, bit)
-        entry.slots = (*entry.slots[:at], slot, *entry.slots[at:])
+        slots, at = entry.slots, rank(entry.ram, bit)
+        entry.slots = (*slots[:at], slot, *slots[at:])
         entry.ram |= bit
         self.ram.add(entry, bit)
         self.tell_added(entry, bit, RAM)
