@@ -19,7 +19,7 @@ from kvtier.errors import UserError
 from kvtier.tools.bench import systems
 from kvtier.tools.bench.results import load
 from kvtier.tools.harness.processes import wait_until
-from tests.support.serving import SMOLLM
+from tests.support.serving import SMOLLM, download_smollm
 
 SMALL = "--ram 20MB --disk-size 50MB"
 QUICK = "no-reuse --repeats 1 --prompts 2"
@@ -273,6 +273,7 @@ def check_clean_exit(bench, child, number):
 
 @pytest.mark.e2e
 def test_real_vllm_is_measured_with_and_without_kvtier(bench, monkeypatch):
+    download_smollm()
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")

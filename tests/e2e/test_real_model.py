@@ -13,6 +13,7 @@ from tests.support.serving import (
     SMOLLM,
     ask,
     check_restores,
+    download_smollm,
     prompt,
     recomputed,
     settle,
@@ -30,6 +31,7 @@ def engines(server, folder):
 
     It is not forked, so the two share KV only if keys do not depend on the process that made them.
     """
+    download_smollm()
     (folder / "link").symlink_to(server.socket)
     producer = server.connector("kv_producer")
     consumer = server.connector("kv_consumer", socket=str(folder / "link"))

@@ -18,6 +18,8 @@ FLAGS = ("--max-model-len", "2048", "--max-num-batched-tokens", "256", "--max-nu
 TINY_FLAGS = (*FLAGS, "--kv-cache-memory-bytes", "50000000")
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_SMOLLM_FILES = ("config.json", "generation_config.json", "model.safetensors")
+_SMOLLM_FILES += ("tokenizer.json", "tokenizer_config.json")
 _prompts_made = Counter()
 
 
@@ -111,6 +113,16 @@ def check_restores(server, engine, **extra):
     second = ask(engine, tokens, kv_transfer_params=first.params, **extra)
     assert sources(server, second) == {"handoff": 519, "computed": 1}
     assert second.agrees_with(recomputed(engine, tokens, **extra))
+
+
+def download_smollm():
+    """File by file: vLLM first lists the commit's files, which a mirror of the Hub may not do."""
+    from huggingface_hub import HfApi
+
+    hub = HfApi()
+    revision = hub.resolve_revision(SMOLLM)
+    for name in _SMOLLM_FILES:
+        hub.hf_hub_download(SMOLLM, name, revision=revision)
 
 
 def tiny_model(folder, kind="llama", seed=0, **settings):
