@@ -116,3 +116,11 @@ def test_unrelated_shards_leave_masks_short():
     tables = ShardTables()
     shards = [Shard(number.to_bytes(8), 4096) for number in range(10_000)]
     assert max(ShardSet([each], False)[tables.table_for(each)] for each in shards) < 1 << 64
+
+
+def test_an_entry_prints_without_its_neighbours():
+    index = Replay(Lru(), 10, 0).index
+    store(index, b"a", None)
+    entry = store(index, b"b", b"a")
+    store(index, b"c", b"b")
+    assert repr(entry) == "Entry(62, ram=0b1, disk=0b0)"

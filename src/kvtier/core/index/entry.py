@@ -96,6 +96,10 @@ class Entry(Ranked, eq=False, gc=False):
     holds: dict[Hold, None] | None = None  # those that keep it
     reserved: dict[Claim, int] | None = None  # how many stronger holds have each claim
 
+    def __repr__(self) -> str:
+        """The default follows every link, along every path, until memory runs out."""
+        return f"Entry({self.prefix_hash.hex()}, ram={self.ram:#b}, disk={self.disk:#b})"
+
     @property
     def slots(self) -> tuple[Slot, ...]:
         """One for each bit of `ram`."""
