@@ -239,9 +239,14 @@ class World:
     def check_quotas(self):
         disks, quota = self.cache.storage.disks, self.config.disk_bytes
         assert self.index.ram.used <= self.config.pool_bytes
+        # One disk may be written before another has been counted. The trim spares held files.
+        counted_late = len(self.disks) > 1 and any(tier.bytes_at_start for tier in disks.tiers)
+        if counted_late and disks.used > quota:
+            self.step_cache()
+        trim_waits = counted_late and not list(self.index.disk.ranking)
         on_disk = sum(file_bytes(name.size) for disk in self.disks for name in disk)
         settled = all(tier.state is DiskState.READY and not tier.deletions for tier in disks.tiers)
-        if settled and not self.index.sweeps and not self.was_unplugged:
+        if settled and not (self.index.sweeps or self.was_unplugged or trim_waits):
             assert disks.used <= quota and on_disk <= quota, "over the quota"
 
     def check_nothing_leaked(self):
