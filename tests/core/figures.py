@@ -17,7 +17,7 @@ from tests.core import traffic
 
 class NeverPromotes(Reuse):
     def expected(self, now):
-        return ()
+        return iter(())
 
 
 class Sizer(Sizing):

@@ -130,7 +130,7 @@ def test_nothing_is_expected_when_return_times_are_diffuse():
     policy.ranking(100)
     for _ in range(2000):
         now += rng.expovariate(2)
-        assert not policy.expected(now)
+        assert not list(policy.expected(now))
         policy.visit(traffic.chain(rng.randrange(30), 8), 1, now)
 
 

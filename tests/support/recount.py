@@ -100,5 +100,5 @@ def workers_of(cache, entries):
 
 
 def plans_of(cache, entries, jobs):
-    owners = (*owners_of(entries), *jobs, *cache.promotion.running)
+    owners = (*owners_of(entries), *jobs, *filter(None, [cache.promotion.running]))
     return {owner.plan for owner in owners if getattr(owner, "plan", None)}

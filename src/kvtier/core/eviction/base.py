@@ -66,6 +66,9 @@ class Policy(ABC):
         """How likely it is, from 0 to 1, that the chunks of this visit are used again."""
         return 0.5
 
-    def expected(self, now: float) -> Sequence[bytes]:
-        """The last keys of chains that are likely to be asked for soon, each named once."""
-        return ()
+    def expected(self, now: float) -> Iterator[bytes]:
+        """The last keys of chains that are likely to be asked for soon.
+
+        Each is weighed against RAM as it is then, so read one in before taking the next.
+        """
+        return iter(())

@@ -17,6 +17,8 @@ _COLD_HAZARD = 0.01
 _MEMORY = 1000  # visits that a stage remembers; older evidence fades
 _POOLED_WEIGHT = 30  # a kind of visit needs this many of its own to outweigh all traffic
 _RHYTHM_EVIDENCE = 16  # returns at about one age before more are expected
+_LEAD = 1.1
+_FIRST_RETURNS = 0.1
 _NEARBY = 6  # stages on each side over which a kind is compared with all traffic
 
 
@@ -77,6 +79,10 @@ class Curve:
         if sum(self.reused[stage : stage + 2]) >= _RHYTHM_EVIDENCE:
             return True
         return self._pooled is not None and self._pooled.is_due(stage)
+
+    def is_near(self, age: float) -> bool:
+        """Whether returns begin by a little after this age. Reading sooner only takes up RAM."""
+        return self.hazard[stage_of(age * _LEAD)] > _FIRST_RETURNS
 
     def _scaled(self, pooled: Sequence[float]) -> list[float]:
         """The hazards of all traffic, times how much more this kind is reused at like ages."""

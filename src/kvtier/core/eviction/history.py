@@ -35,7 +35,7 @@ class _Record(Struct, eq=False, gc=False):
     extends: bool
     repeats: int
     unused: int  # chunks that no later request has asked for
-    named: bool = False
+    due_until: int = 0  # a stage. If it has not returned by then, it may fall due again
 
 
 class History:
@@ -43,7 +43,7 @@ class History:
 
     def __init__(self) -> None:
         self.pooled = Curve()
-        self._due: deque[_Record] = deque(maxlen=_MAX_DUE)
+        self._due: dict[bytes, _Record] = {}  # by last key
         self._curves: dict[_Kind, Curve] = {}
         self._refits: deque[Curve] = deque([self.pooled])
         self._marks: dict[bytes, _Record] = {}
@@ -78,11 +78,15 @@ class History:
                 self._pass_stage(records.popleft(), stage)
                 moves -= 1
 
-    def take_due(self) -> list[tuple[bytes, KnownVisit]]:
-        """The last key and the visit of each chain that fell due and has not yet returned."""
-        due = [(record.marks[-1], record.visit) for record in self._due if record.unused]
-        self._due.clear()
-        return due
+    def due(self, now: float) -> list[tuple[bytes, KnownVisit]]:
+        """The last key and the visit of each chain that is due to return, oldest first."""
+        for key, record in list(self._due.items()):
+            if not record.unused or stage_of(now - record.visit.time) > record.due_until:
+                del self._due[key]
+        return [(key, record.visit) for key, record in self._due.items()]
+
+    def take_due(self, key: bytes) -> None:
+        del self._due[key]
 
     def _pass_stage(self, record: _Record, stage: int) -> None:
         if not record.unused or stage + 1 == STAGES:
@@ -92,10 +96,13 @@ class History:
         curve.pass_on(stage, share)
         self.pooled.pass_on(stage, share)
         self._stages[stage + 1].append(record)
-        if curve.density[stage + 1] > curve.density[0] and share > 0.5 and not record.named:
-            record.named = curve.is_due(stage + 1)
-            if record.named:
-                self._due.append(record)
+        if stage < record.due_until or share <= 0.5:
+            return
+        if curve.is_due(stage + 1):
+            record.due_until = stage + 2  # `is_due` looks at two stages
+            self._due[record.marks[-1]] = record
+            if len(self._due) > _MAX_DUE:
+                del self._due[next(iter(self._due))]
 
     def _match(self, keys: Sequence[bytes], now: float) -> tuple[int, bool, int]:
         """Count the reuse of earlier chains. Gives the known length, `extends` and `repeats`."""

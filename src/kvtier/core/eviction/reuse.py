@@ -1,6 +1,6 @@
 """Evict what is expected to give the fewest hits for the time it would take up space."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvtier.core.eviction.base import Policy, Ranking, Visit
@@ -75,13 +75,24 @@ class Reuse(Policy):
         curve = visit.curve if isinstance(visit, KnownVisit) else self._history.pooled
         return curve.chance(stage_of(now - visit.time))
 
-    def expected(self, now: float) -> Sequence[bytes]:
+    def expected(self, now: float) -> Iterator[bytes]:
+        """A chain stays due until it is worth far more than what it would evict."""
         self._history.age(now)
-        due = self._history.take_due()
-        if not self._tiers or self._tiers[0].follows_lru:
-            return ()
-        bar = 2 * self._tiers[0].victim_score
-        return [key for key, visit in due if self._density(visit, now) > bar]
+        due = self._history.due(now)
+        if not (due and self._tiers) or self._tiers[0].follows_lru:
+            return
+        bar = self._promotion_bar(now)
+        for key, visit in due:
+            if self._density(visit, now) > bar and visit.curve.is_near(now - visit.time):
+                self._history.take_due(key)
+                yield key
+                bar = self._promotion_bar(now)
+
+    def _promotion_bar(self, now: float) -> float:
+        ram = self._tiers[0]
+        if ram.victim_score:  # until the first eviction there is room
+            ram.worst(now)
+        return 2 * ram.victim_score
 
     def _density(self, visit: Visit, now: float) -> float:
         curve = visit.curve if isinstance(visit, KnownVisit) else self._history.pooled

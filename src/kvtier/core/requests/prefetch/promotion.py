@@ -1,7 +1,6 @@
 """While the disks are idle, read ahead what the policy expects to be asked for."""
 
 import math
-from collections import deque
 from typing import NamedTuple
 
 from kvtier.core.index.entry import Entry, Hold
@@ -13,7 +12,6 @@ from kvtier.core.stats.stats import Stats
 from kvtier.core.tiers.storage import Storage
 
 _GIVE_UP_SECONDS = 2.0
-_ENDED_PER_TICK = 8
 
 
 class _Promoted(NamedTuple):
@@ -23,47 +21,61 @@ class _Promoted(NamedTuple):
 
 
 class Promotion:
+    """One prefix at a time, so that none takes the place of another that is due as soon."""
+
     def __init__(self, storage: Storage, planner: Planner, stats: Stats) -> None:
-        self.running: list[_Promoted] = []
+        self.running: _Promoted | None = None
         self._storage = storage
         self._planner = planner
         self._stats = stats
-        self._expected: deque[bytes] = deque()
+        self._resting = True  # until a tick finds the disks idle
         self._cleared = -math.inf
 
     def clear(self, now: float) -> None:
         """RAM stays as empty as the operator left it, until requests fill it."""
         self._cleared = now
-        for promoted in list(self.running):
-            self._end(promoted)
+        self._end()
 
     def tick(self, now: float) -> None:
-        over = [each for each in self.running if _is_done(each.plan) or now > each.deadline]
-        for promoted in over[:_ENDED_PER_TICK]:
-            self._end(promoted)
+        if self.running and now > self.running.deadline:
+            self._end()
+            self._resting = True
         disks = self._storage.disks.tiers
-        if self.running or self._expected or not disks:
-            return
-        if not any(disk.reads.running for disk in disks):
-            self._expected.extend(self._storage.index.policy.expected(now))
+        if disks and not any(disk.reads.running for disk in disks):
+            self._resting = False
 
     def advance(self, now: float) -> bool:
-        """Plan one prefix. True if there are more."""
-        tail = self._storage.index.get(self._expected.popleft()) if self._expected else None
+        """Plan the next prefix, once all reads of the last have started. True if it has."""
+        if self.running and _is_done(self.running.plan):
+            self._end()
+        if self.running or self._resting:
+            return False
+        key = next(self._storage.index.policy.expected(now), None)
+        if key is None:
+            self._resting = True
+            return False
+        tail = self._storage.index.get(key)
         if tail is not None and tail.visit.time > self._cleared:
-            steps = _prefix(tail)
+            steps = _prefix(_with_output(tail))
             if steps.cold:
                 hold = self._storage.holds.keep(self, steps.entries)
                 plan = self._planner.add(self, None, self._planner.order(Urgency.EXPECTED), steps)
-                deadline = now + _GIVE_UP_SECONDS * (len(self.running) + 1)
-                self.running.append(_Promoted(plan, hold, deadline))
-        return bool(self._expected)
+                self.running = _Promoted(plan, hold, now + _GIVE_UP_SECONDS)
+        return True
 
-    def _end(self, promoted: _Promoted) -> None:
-        self.running.remove(promoted)
-        self._planner.remove(promoted.plan)
-        self._stats.promoted += sum(map(int.bit_count, promoted.plan.fetched.values()))
-        self._storage.holds.release(promoted.hold)
+    def _end(self) -> None:
+        promoted, self.running = self.running, None
+        if promoted is not None:
+            self._planner.remove(promoted.plan)
+            self._stats.promoted += sum(map(int.bit_count, promoted.plan.fetched.values()))
+            self._storage.holds.release(promoted.hold)
+
+
+def _with_output(tail: Entry) -> Entry:
+    """The policy knows a request by its prompt, but the next turn brings the output back too."""
+    while tail.child is not None and tail.child.visit is tail.visit:
+        tail = tail.child
+    return tail
 
 
 def _is_done(plan: PrefetchPlan) -> bool:
