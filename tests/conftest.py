@@ -33,4 +33,4 @@ def no_driver_was_misused():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, help="Run the seeded simulation with this many seeds.")
+    parser.addoption("--seeds", type=int, help="Run the seeded tests with this many seeds.")

@@ -19,6 +19,7 @@ SENT = [
     (1, protocol.Store(1, 1, CHUNKS)),
     (1, protocol.Copied(1, 2)),
     (0, protocol.Lookup(1, HASHES, 1, 900, tail_end=700, offers="x")),
+    (0, protocol.Refresh(1, 2)),
     (1, protocol.Load(2, 1, CHUNKS)),
     (0, protocol.Started(1, {"ram": 512})),
     (1, protocol.End(2)),

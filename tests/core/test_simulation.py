@@ -101,6 +101,8 @@ class Simulation:
         rng = self.random
         while True:
             while request.result is None or rng.random() < 0.5:
+                if rng.random() < 0.05:
+                    request.refresh()
                 yield
             if rng.random() < 0.8:
                 break

@@ -9,6 +9,7 @@ import pytest
 from kvtier import protocol
 from kvtier.engine.copiers.cpu import Cpu
 from kvtier.engine.layout import Layout, Pages
+from kvtier.engine.scheduler.prefill_speed import Batch
 from kvtier.engine.scheduler.state import Access, Handoff, Phase
 from kvtier.engine.scheduler.tracker import RequestTracker
 from kvtier.engine.worker.shard import open_shard
@@ -23,6 +24,7 @@ class ToyRequest:
     """Two chunks and a bit, in blocks of a chunk each."""
 
     priority = output_tokens = 0
+    is_loading, shares_blocks = False, True
     tokens = prompt_tokens = 600
 
     def __init__(self, name, blocks):
@@ -85,7 +87,7 @@ def test_a_prefix_is_stored_and_loaded_and_a_load_is_tried_once_for_each_start(t
     toy.kv[1], toy.kv[2] = 11, 22
     tracker.start(first, cached=0, on_device=0)
     tracker.compute(first, 600)
-    _, (store,) = tracker.end_step(1, 600)
+    _, (store,) = tracker.end_step(Batch([range(600)]))
     tracker.finish(first, Phase.COMPLETED, 600)
     assert set(toy.held) == {1, 2, 3} and tracker.stores.will_free_blocks
     toy.copy(store)
@@ -95,7 +97,7 @@ def test_a_prefix_is_stored_and_loaded_and_a_load_is_tried_once_for_each_start(t
     second, hit = toy.admit("second", [4, 5, 6])
     assert hit == 512
     tracker.order_load(second, second.request.block_tables())
-    loads, _ = tracker.end_step(0, 0)
+    loads, _ = tracker.end_step(Batch())
     toy.copy(loads["second"])
     assert (toy.kv[4:6] == toy.kv[1:3]).all()
     assert tracker.plan_load(second, 0) == 0  # as after a failed load

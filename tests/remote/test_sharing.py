@@ -101,3 +101,27 @@ def test_a_decoder_waits_for_a_hand_off_from_another_node(store, node):
     prefiller.share(prefix_hashes)
     wait_until(answered, "the decoder's answer", 30)
     assert found[0].hit == decoder.load(prefix_hashes) == 5
+
+
+@on("valkey", "s3")
+def test_a_burst_of_lookups_all_get_their_answer(store, node):
+    length, lookups = 78, 300
+    openings = [hashes_of(f"user {n}", 1) for n in range(lookups)]
+    writer = node("--ram", "64MiB")
+    for opening in openings:
+        writer.store(opening)
+    writer.flush()
+    reader, hits = node(), {}
+    for ticket, opening in enumerate(openings):
+        rest = hashes_of(f"question {ticket}", length - 1)
+        reader.engine.client.send(protocol.Lookup(ticket, opening + rest))
+
+    def all_answered():
+        for message in reader.engine.client.poll():
+            if isinstance(message, protocol.LookupResult):
+                hits.setdefault(message.ticket, message.hit)
+        return len(hits) == lookups
+
+    wait_until(all_answered, "the answers", 60)
+    assert set(hits.values()) == {1}
+    assert reader.server.metrics().by("kvtier_tier_shed_total", "kind") == {"lookup": 0, "write": 0}

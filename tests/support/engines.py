@@ -34,6 +34,7 @@ class Engine:
         self.geometry = Geometry.fit(groups, CHUNK)
         self.block_bytes = pages * PAGE_BYTES // 2
         self.requests, self.jobs, self.lanes = {}, {}, {}
+        self.no_news = []  # tickets
         self.numbers = itertools.count()
         world.engines.append(self)
         self.connect()
@@ -94,6 +95,8 @@ class Engine:
             request = self.requests.get(message.ticket)
             if request and message.attempt == request.attempt:
                 request.result = message
+        elif isinstance(message, protocol.NoNews):
+            self.no_news.append(message.ticket)
         elif job := self.jobs.get(message.job):
             job.receive(message)
 
@@ -122,6 +125,9 @@ class Request:
         self.attempt, self.start, self.result = self.attempt + 1, start, None
         self._tell(protocol.Lookup, self.prefix_hashes, start, attempt=self.attempt, **self.fields)
 
+    def refresh(self, start=0):
+        self._tell(protocol.Refresh, start)
+
     def load(self, **fields):
         self.hit = self.result.hit
         if self.hit > self.start:
@@ -137,7 +143,9 @@ class Request:
     def begin(self, declined=False):
         reused = min(self.loaded * CHUNK, self.tokens - 1)
         tokens = {"ram": reused, "computed": self.tokens - reused}
-        self._tell(protocol.Started, tokens, declined)
+        self._tell(
+            protocol.Started, tokens, self.result.hit * CHUNK if declined and self.result else 0
+        )
 
     def store(self, end=None):
         first = self.result.stored if self.result else 0

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from kvtier.engine.copiers import selftest, trials
+from kvtier.engine.scheduler import pauses
 from kvtier.tools.harness.processes import CacheServer, wait_until
 
 os.environ |= {
@@ -34,7 +35,7 @@ class Server(CacheServer):
 
 
 @contextlib.contextmanager
-def _server(*flags):
+def started_server(*flags):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         folder = Path(name)
         flags = ("--ram", "64MB", "--disk", f"{folder}/disk", "--disk-size", "1GB", *flags)
@@ -51,9 +52,15 @@ def brief_self_tests(monkeypatch):
     monkeypatch.setattr(trials, "_TIMED_RUNS", 1)
 
 
+@pytest.fixture
+def no_hurry(monkeypatch):
+    """However busy this machine is, an engine pauses until the server has answered."""
+    monkeypatch.setattr(pauses, "_LONGEST_SECONDS", 30)
+
+
 @pytest.fixture(scope="session")
 def shared_server():
-    with _server() as server:
+    with started_server() as server:
         yield server
 
 
@@ -68,7 +75,7 @@ def server(shared_server):
 def own_server():
     """Starts a server with other flags."""
     with contextlib.ExitStack() as stack:
-        yield lambda *flags: stack.enter_context(_server(*flags))
+        yield lambda *flags: stack.enter_context(started_server(*flags))
 
 
 @pytest.fixture(scope="session")
@@ -89,3 +96,12 @@ def engine(server, model):
 
     with contextlib.ExitStack() as stack:
         yield start
+
+
+@pytest.fixture
+def plain_engine(model):
+    """Starts engines that have no connector."""
+    from tests.vllm.rig import running
+
+    with contextlib.ExitStack() as stack:
+        yield lambda kind="full", **more: stack.enter_context(running(model, None, kind, **more))

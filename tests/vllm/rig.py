@@ -30,7 +30,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
-from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR, ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvtier.protocol import SOURCES
@@ -115,6 +115,9 @@ class Worker:
             ]
             for group in config.kv_cache_groups
         ]
+        if self.config.kv_transfer_config is None:
+            self.runner = NO_OP_KV_CONNECTOR
+            return
         self.connector = KVConnectorFactory.create_connector(
             self.config, KVConnectorRole.WORKER, config
         )
@@ -176,6 +179,9 @@ class FakeExecutor(Executor):
     def execute_model(self, step, non_block=False):
         scheduler, batch, sampled = self.rig.scheduler, [], {}
         self.drafts = DraftTokenIds([], [])
+        self.rig.computed += step.total_num_scheduled_tokens
+        free = self.rig.blocks.get_num_free_blocks()
+        self.rig.most_blocks = max(self.rig.most_blocks, self.rig.blocks.num_gpu_blocks - 1 - free)
         for name, count in step.num_scheduled_tokens.items():
             request = scheduler.requests[name]
             seed, end = self.rig.seed_of(request), request.num_computed_tokens
@@ -201,7 +207,8 @@ class FakeExecutor(Executor):
         output = ModelRunnerOutput(list(sampled), sampled_token_ids=[*sampled.values()], **index)
         outputs = [copy.copy(worker.execute(step, batch, output)) for worker in self.workers]
         self.future = Future()
-        self.future.set_result(self.kv_output_aggregator.aggregate(outputs))
+        aggregator = self.kv_output_aggregator
+        self.future.set_result(aggregator.aggregate(outputs) if aggregator else outputs[0])
         return self.future
 
     def sample_tokens(self, grammar, non_block=False):
@@ -217,14 +224,16 @@ class FakeExecutor(Executor):
 
 
 class Rig:
-    prefill_speed = 100
     fault = staticmethod(lambda batch: None)  # planted in every worker's GPU
 
-    def __init__(self, model, connector, kind="full", layout="LBNHC", blocks=256, **arguments):
+    def __init__(
+        self, model, connector, kind="full", layout="LBNHC", blocks=256, speed=100, **arguments
+    ):
+        """The fake model takes no time, so it is given a prefill `speed`. None has it measured."""
         self.kind, self.layout, self.wrong, self.answers = kind, layout, [], {}
         self.weights = (model / "model.bin").read_bytes()
         self.counted = dict.fromkeys(SOURCES, 0)
-        self.stats = []
+        self.stats, self.computed, self.most_blocks = [], 0, 0
         defaults = {"block_size": 64, "max_num_batched_tokens": 512, "max_num_seqs": 16}
         defaults |= {"async_scheduling": True, "enable_prefix_caching": True, "max_model_len": 4096}
         with (
@@ -232,6 +241,7 @@ class Rig:
             mock.patch.object(VllmConfig, "use_v2_model_runner", True, create=True),
             mock.patch.object(VllmConfig, "_validate_v2_model_runner", create=True),
             mock.patch.object(FakeExecutor, "rig", self),
+            mock.patch.dict(os.environ, {"KVTIER_PREFILL_SPEED": str(speed)} if speed else {}),
             mock.patch("vllm.v1.engine.core.freeze_gc_heap"),
             mock.patch("vllm.v1.engine.core.enable_envs_cache"),
         ):
@@ -241,7 +251,7 @@ class Rig:
                 enforce_eager=True,
                 num_gpu_blocks_override=blocks,
                 distributed_executor_backend=FakeExecutor,
-                kv_transfer_config=KVTransferConfig(**connector),
+                kv_transfer_config=connector and KVTransferConfig(**connector),
                 **defaults | arguments,
             ).create_engine_config()
             if kind == "recurrent":
@@ -249,13 +259,13 @@ class Rig:
                 config.cache_config.mamba_cache_mode = "align"
             self.core = EngineCore(config, FakeExecutor, True)
         self.scheduler, self.workers = self.core.scheduler, self.core.model_executor.workers
+        self.blocks = self.scheduler.kv_cache_manager.block_pool
+        if connector is None:
+            return
         self.name = config.kv_transfer_config.engine_id
         children = getattr(self.scheduler.connector, "sub_connectors", [self.scheduler.connector])
         (self.side,) = (child._scheduler for child in children if hasattr(child, "_scheduler"))
         self.tracker = self.side.tracker
-        # The fake model takes no time, so it is given a speed.
-        self.tracker.speed.seconds_for = lambda tokens: tokens / self.prefill_speed
-        self.blocks = self.scheduler.kv_cache_manager.block_pool
 
     def close(self):
         self.core.model_executor.shutdown()

@@ -211,10 +211,9 @@ def test_a_waiting_request_is_read_while_another_uses_the_whole_budget(engine, s
 @pytest.mark.fault(7)
 def test_a_disk_slower_than_prefill_is_not_waited_for(engine, own_server):
     server = own_server("--disk-bandwidth", "200kB")
-    rig, tokens = engine(server=server), prompt(1100)
+    rig, tokens = engine(server=server, speed=30_000), prompt(1100)
     rig.ask(tokens)
     server.clear("ram")
-    rig.prefill_speed = 30_000
     answer = rig.ask(tokens)
     assert answer.sources == {"computed": 1100}
     assert explained(server, answer)["missed"]["cheaper to recompute"] == 1024
@@ -224,8 +223,7 @@ def test_a_disk_slower_than_prefill_is_not_waited_for(engine, own_server):
     server.wait_until_idle()
     assert rig.ask(tokens).sources == {"ram": 512, "computed": 588}
     server.clear("ram")
-    rig.prefill_speed = 100
-    assert rig.ask(tokens).sources == {"disk": 1024, "computed": 76}
+    assert engine(server=server, speed=100).ask(tokens).sources == {"disk": 1024, "computed": 76}
 
 
 @pytest.mark.fault(4)

@@ -66,4 +66,7 @@ class RemoteBackend(Backend):
 
     @abstractmethod
     def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
-        """Which keys exist. It may stop after a row that lacks one of its first `essential`."""
+        """Which keys exist. It may stop after a row that lacks one of its first `essential`.
+
+        It may also stop after `search_seconds`, and is then asked for the rest.
+        """

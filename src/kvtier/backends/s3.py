@@ -18,7 +18,7 @@ from kvtier.backends.aws_keys import ProfileKeys
 from kvtier.backends.base import RemoteBackend
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
 from kvtier.backends.remote import url_options
-from kvtier.core.tiers.lower import probe_seconds
+from kvtier.core.tiers.lower import search_seconds
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.protocol.keys import KEY_BYTES
@@ -65,7 +65,7 @@ class S3(RemoteBackend):
         except Exception as error:
             raise UserError(f"Cannot use {self.name!r}: {self.describe(error)}") from None
         _keep_freed_buffers()
-        self._search_seconds = probe_seconds(timeout) / 2
+        self._search_seconds = search_seconds(timeout)
         self._lookups = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kvtier-s3-head")
         self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
 
@@ -82,7 +82,7 @@ class S3(RemoteBackend):
     def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
         """S3 has no batch lookup. One wave of requests settles a cold prompt.
 
-        A long prefix is cut short before the deadline, so that it is a hit and not an outage.
+        A long prefix is cut short before the deadline, so that it is not taken for an outage.
         """
         found: set[bytes] = set()
         start, width, deadline = 0, 2, time.monotonic() + self._search_seconds

@@ -12,7 +12,7 @@ from kvtier.cli.groups import FlagGroup, with_groups
 from kvtier.settings import FIELD_TYPES, SIZE_FIELDS, Settings, load_settings
 from kvtier.settings.migration import LMCACHE_FLAGS
 
-CONNECTOR_ONLY = ("autostart", "start_timeout", "weights_id", "copy_path")
+CONNECTOR_ONLY = ("autostart", "start_timeout", "weights_id", "copy_path", "prefill_speed")
 
 
 def with_settings(

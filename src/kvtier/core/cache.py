@@ -142,6 +142,8 @@ class Cache:
         match message:
             case protocol.Lookup():
                 self.tickets.look_up(engine, message, now)
+            case protocol.Refresh():
+                self.tickets.refresh(engine, message, now)
             case protocol.Started():
                 self.tickets.start(engine, message, now)
             case protocol.Close():

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from kvtier.protocol.geometry import Group
 from kvtier.protocol.keys import HASH_BYTES, SHARD_ID_BYTES
 
-VERSION = 2
+VERSION = 3
 MAX_FRAME_BYTES = 8 << 20
 MAX_CHUNKS = 1 << 15  # chunks of one shard in one call
 MAX_OPEN = 1 << 14  # tickets, or transfers, on one connection
@@ -65,12 +65,19 @@ class Lookup(Message):
     attempt: Count = 0
 
 
+class Refresh(Message):
+    """Asks for a ticket's result as it is now. A `LookupResult` or `NoNews` follows at once."""
+
+    ticket: Count
+    start: Count = 0  # chunks that the device holds, if those are more than at the lookup
+
+
 class Started(Message):
     """The request computes its first step, so the ticket's prefix is no longer needed."""
 
     ticket: Count
     tokens: dict[Source, Count]  # empty when it resumes after a preemption
-    declined: bool = False  # it recomputes a hit, because that is cheaper
+    declined: Count = 0  # tokens of its hit that it computes, because that is cheaper
 
 
 class Close(Message):
@@ -168,8 +175,16 @@ class Welcome(Message):
     chunk_size: int
 
 
+class Wait(Struct, array_like=True, gc=False):
+    """The seconds until a hit of so many chunks is expected in RAM."""
+
+    hit: int
+    queued: float  # behind the reads of others
+    reading: float
+
+
 class LookupResult(Message):
-    """A ticket's hit. Sent again as its prefetch goes on. Lengths are in chunks."""
+    """A ticket's hit. Sent again as it changes. Lengths are in chunks."""
 
     ticket: int
     attempt: int = 0
@@ -177,8 +192,18 @@ class LookupResult(Message):
     ready: int = 0  # the longest hit that is in RAM already
     floor: int = 0  # the hit holds while the device has this many
     stored: int = 0  # the leading chunks that need no store
-    wait: float = 0  # seconds until the whole hit is expected in RAM
-    tiers: bytes = b""  # where each chunk was at arrival
+    waits: list[Wait] = []  # for the longer hits that are worth weighing; the last is the whole
+    tiers: bytes = b""  # where each chunk was when it was first seen
+
+    @property
+    def wait(self) -> float:
+        return self.waits[-1].queued + self.waits[-1].reading if self.waits else 0.0
+
+
+class NoNews(Message):
+    """No `LookupResult` is about to come for this ticket, so the engine need not pause for one."""
+
+    ticket: int
 
 
 class Grant(Message):
@@ -210,10 +235,10 @@ class Refused(Message):
 
 
 Hello = SchedulerHello | WorkerHello
-FromScheduler = Lookup | Started | Close | Stalled
+FromScheduler = Lookup | Refresh | Started | Close | Stalled
 FromWorker = Load | Store | Copied | End | Withdraw
 ToServer = Hello | FromScheduler | FromWorker | Ping | Command
-ToClient = Welcome | LookupResult | Grant | Fail | Removed | Pong | Reply | Refused
+ToClient = Welcome | LookupResult | NoNews | Grant | Fail | Removed | Pong | Reply | Refused
 
 
 class ProtocolError(Exception):

@@ -17,7 +17,7 @@ class RamStatus(Struct):
     evictions: int
 
 
-class QueueStatus(Struct):
+class QueueStatus(Struct, kw_only=True):
     """One disk, or the remote store."""
 
     name: str
@@ -27,10 +27,11 @@ class QueueStatus(Struct):
     written_bytes: int
     read_bytes_per_second: int
     errors: dict[str, int]
+    shed: dict[str, int] = {}
     last_error: str
 
 
-class DiskQueueStatus(QueueStatus):
+class DiskQueueStatus(QueueStatus, kw_only=True):
     direct: bool
 
 

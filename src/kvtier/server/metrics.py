@@ -34,6 +34,7 @@ METRICS: dict[str, tuple[Kind, str]] = {
     "tier_written_bytes": ("counter", "Bytes written."),
     "tier_read_bytes_per_second": ("gauge", "Recent read speed while reading."),
     "tier_errors": ("counter", "Failed operations: missing, corrupt, full, error or timeout."),
+    "tier_shed": ("counter", "Lookups and writes that were given up before their turn came."),
     "disk_recovering": ("gauge", "1 while the files of an earlier server are being indexed."),
     "loop_lag_seconds": ("histogram", "Steps of the server's loop. What arrives in one waits."),
     "estimated_hit_rate": ("gauge", "Estimated hit rate if the tier were this many times as big."),
@@ -110,6 +111,8 @@ def _tiers(tiers: Tiers) -> Iterator[Sample]:
             yield "tier_read_bytes_per_second", labels, queue.read_bytes_per_second
             for kind, count in queue.errors.items():
                 yield "tier_errors", labels | {"kind": kind}, count
+            for kind, count in queue.shed.items():
+                yield "tier_shed", labels | {"kind": kind}, count
     if tiers.disk:
         yield "disk_recovering", {}, tiers.disk.recovering
 

@@ -109,6 +109,7 @@ def _queue(node: Node, tier: LowerTier) -> QueueStatus:
         written_bytes=tier.writes.total_bytes,
         read_bytes_per_second=round(tier.reads.speed or 0),
         errors=dict(tier.errors),
+        shed=dict(tier.shed),
         last_error=runner.last_error,
     )
 

@@ -60,7 +60,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     instance_id: Annotated[Text | None, _help("Label added to every metric.")] = None
     timeout: Annotated[
         Seconds,
-        _help("Seconds that a stuck read or copy, or a late hand-off, may hold a request up."),
+        _help("Seconds that a stuck read, copy, lookup or hand-off may hold a request up."),
     ] = 5
     autostart: Annotated[
         bool | None, _help("Whether the connector starts a server. Default: if no socket is set.")
@@ -75,6 +75,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["auto", "batch", "kernel", "plain"],
         _help("How KV is copied: batch, kernel, plain, or auto for the fastest exact one."),
     ] = "auto"
+    prefill_speed: Annotated[
+        Annotated[float, Meta(ge=0.001, le=10**9)] | None,
+        _help("Tokens per second that a wait for KV is weighed against. Default: measured."),
+    ] = None
 
 
 FIELD_TYPES = get_type_hints(Settings, include_extras=True)

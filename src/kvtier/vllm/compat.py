@@ -23,6 +23,14 @@ def tokens_on_device(manager: Any, request: Any) -> int:
     return int(manager.coordinator.find_longest_cache_hit(request.block_hashes, longest)[1])
 
 
+def keep_windows_at(request: Any, end: int) -> None:
+    """vLLM caches windows and recurrent state only where a prompt ends or prompts part.
+
+    Without this, the next request with the same prefix would find none, and load its own copy.
+    """
+    request.shared_prefix_boundary = max(request.shared_prefix_boundary, end)
+
+
 def layer_specs(group: Any) -> dict[str, Any]:
     if hasattr(group, "kv_cache_specs"):  # from 0.35
         return dict(group.kv_cache_specs)

@@ -166,7 +166,8 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
 
 def _log_settings(settings: Settings) -> None:
     shown = describe(settings)
-    ours = {name: shown[name] for name in ("socket", "weights_id", "copy_path") if name in shown}
+    names = ("socket", "weights_id", "copy_path", "prefill_speed")
+    ours = {name: shown[name] for name in names if name in shown}
     log.info("kvtier: the connector's settings are %s", json.dumps(ours))
 
 

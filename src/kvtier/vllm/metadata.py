@@ -17,6 +17,7 @@ class ConnectorMetadata(KVConnectorMetadata):
     loads: dict[str, Load]  # by request
     stores: list[Store]  # of what this step computes, at the latest
     keep_partial_loads: bool  # vLLM can, but only with one group of full attention
+    idle: bool  # nothing is computed until a transfer ends
 
 
 @dataclass

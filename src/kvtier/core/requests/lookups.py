@@ -4,16 +4,15 @@ from kvtier.core.effects import Effects
 from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Entry
 from kvtier.core.index.listener import Reason
-from kvtier.core.requests import probes
 from kvtier.core.requests.handoffs import Handoffs
 from kvtier.core.requests.match import PrefixMatch
 from kvtier.core.requests.prefetch.planner import Planner
+from kvtier.core.requests.probes import Probes
 from kvtier.core.requests.ticket import Ticket, TicketState
 from kvtier.core.requests.unanswered import Unanswered
 from kvtier.core.stats.stats import Stats
-from kvtier.core.tiers.lower import probe_seconds
 from kvtier.core.tiers.storage import Storage
-from kvtier.protocol import DISK, RAM, LookupResult
+from kvtier.protocol import DISK, RAM, REMOTE, LookupResult, NoNews, Wait
 
 _WORKERS_SECONDS = 1.0  # after a restart, workers reconnect a moment later than their scheduler
 
@@ -24,7 +23,9 @@ class Lookups:
     ) -> None:
         self.handoffs = Handoffs(storage)
         self.unanswered = Unanswered()
+        self.probes = Probes(storage, self.unanswered.wake, timeout)
         storage.index.listen(self.unanswered)
+        storage.index.listen(self.probes)
         self._storage = storage
         self._planner = planner
         self._stats = stats
@@ -43,6 +44,7 @@ class Lookups:
         may_find_more = match.hit < match.limit and self._may_find_more(ticket, now)
         if not may_find_more:
             self.unanswered.remove(ticket)
+            self.probes.answered(ticket, match, now)
             ticket.state = TicketState.WAITING
             self._answer(ticket, match, now)  # it is on its way before any bookkeeping is done
         is_new = ticket.hold is None
@@ -55,15 +57,17 @@ class Lookups:
             self._plan(ticket, match)
         if may_find_more:
             self._wait_for_more(ticket, match, now)
+            if is_new and (ticket.lookup.awaits or not self.probes.is_quick(ticket)):
+                self._effects.send(ticket.peer, NoNews(ticket.lookup.ticket))
 
-    def recheck(self, ticket: Ticket, lost: bool, now: float) -> None:
+    def recheck(self, ticket: Ticket, replan: bool, now: float) -> None:
         """Tell its scheduler how the prefetch is getting on, and if the hit has changed."""
         shape, earlier = ticket.engine.shape, ticket.result
         if shape is None or earlier is None:
             return
         match = PrefixMatch(ticket.lookup, ticket.positions, shape, self._storage, now)
         self._answer(ticket, match, now)
-        if lost or match.hit != earlier.hit:
+        if replan or match.hit != earlier.hit:
             self._plan(ticket, match)
 
     def end_plan(self, ticket: Ticket) -> None:
@@ -74,6 +78,7 @@ class Lookups:
 
     def release(self, ticket: Ticket) -> None:
         self.unanswered.remove(ticket)
+        self.probes.forget(ticket)
         self.end_plan(ticket)
         self._stats.prefetches["wasted"] += sum(map(int.bit_count, ticket.fetched.values()))
         for hold in filter(None, (*ticket.window_holds, ticket.hold)):
@@ -88,6 +93,7 @@ class Lookups:
         deadline = engine.joined + _WORKERS_SECONDS
         if now < deadline and lookup.prefix_hashes and not engine.trouble:
             self.unanswered.wake_at(ticket, deadline)
+            self._effects.send(ticket.peer, NoNews(lookup.ticket))
             return
         self.release(ticket)
         self._send(ticket, LookupResult(lookup.ticket, lookup.attempt))
@@ -97,24 +103,19 @@ class Lookups:
             return True
         if ticket.probe_after or not self._is_for_remote(ticket):
             return False
-        return now < ticket.asked + probe_seconds(self._timeout)
+        return now < self.probes.deadline(ticket)
 
     def _wait_for_more(self, ticket: Ticket, match: PrefixMatch, now: float) -> None:
-        remote, unanswered = self._storage.remote, self.unanswered
-        deadline = ticket.asked + probe_seconds(self._timeout)
+        deadline = self.probes.deadline(ticket)
         if self._handoff_may_grow(ticket, now):
             deadline = ticket.asked + self._timeout
-            unanswered.await_handoff(ticket)
-        if remote is None or not self._is_for_remote(ticket):
-            unanswered.wake_at(ticket, deadline)
-        elif now < ticket.probe_after:
-            unanswered.wake_at(ticket, ticket.probe_after)
-        elif remote.can_probe:
-            unanswered.for_probe.pop(ticket, None)
-            probes.probe(ticket, match, self._storage, remote, now, unanswered.wake)
-        else:
-            unanswered.for_probe[ticket] = None
-            unanswered.wake_at(ticket, deadline)
+            self.unanswered.await_handoff(ticket)
+        if self._is_for_remote(ticket):
+            if now < ticket.probe_after:
+                deadline = ticket.probe_after
+            elif self.probes.start_or_queue(ticket, match, now):
+                return
+        self.unanswered.wake_at(ticket, deadline)
 
     def _handoff_may_grow(self, ticket: Ticket, now: float) -> bool:
         name = ticket.lookup.awaits
@@ -130,16 +131,23 @@ class Lookups:
     def _answer(self, ticket: Ticket, match: PrefixMatch, now: float) -> None:
         lookup, ready, tiers = ticket.lookup, match.longest(RAM), match.tiers
         ticket.tiers = ticket.tiers[: len(tiers)] + tiers[len(ticket.tiers) :]
-        wait = self._wait(ticket, match) if ready < match.hit else 0.0
+        waits = self._waits(ticket, match, ready) if ready < match.hit else []
         # A hand-off should be in RAM, so the prefiller stores even what the disk has.
         stored = match.stored(RAM if lookup.offers else DISK)
         result = LookupResult(
-            lookup.ticket, lookup.attempt, match.hit, ready, match.floor, stored, wait, ticket.tiers
+            lookup.ticket,
+            lookup.attempt,
+            match.hit,
+            ready,
+            match.floor,
+            stored,
+            waits,
+            ticket.tiers,
         )
         if result != ticket.result:
             self._send(ticket, result)
         ticket.hit_tokens = match.tokens(match.hit) if match.hit > match.start else 0
-        if ticket.hit_tokens and not wait and "read" not in ticket.trace.timeline:
+        if ticket.hit_tokens and not waits and "read" not in ticket.trace.timeline:
             ticket.note("read", now)
         ticket.beyond_hit = self._why_no_more(ticket, match)
 
@@ -147,18 +155,26 @@ class Lookups:
         ticket.result = result
         self._effects.send(ticket.peer, result)
 
-    def _wait(self, ticket: Ticket, match: PrefixMatch) -> float:
-        storage = self._storage
-        size = self._planner.backlog.bytes_until(ticket.order, match.needed.cold)
-        if storage.remote and match.longest(DISK) < match.hit:
-            return size / storage.remote.read_speed
-        return size / storage.disks.read_speed
+    def _waits(self, ticket: Ticket, match: PrefixMatch, ready: int) -> list[Wait]:
+        storage, cold = self._storage, match.needed.cold
+        speeds = {DISK: storage.disks.read_speed}
+        if storage.remote:
+            speeds[REMOTE] = storage.remote.read_speed
+        ahead = self._planner.backlog.bytes_ahead(ticket.order, cold)
+        waits = []
+        for hit in match.splits():
+            sizes = {level: size for level in speeds if (size := match.bytes_from(level, hit))}
+            if hit > ready and sizes:
+                reading = sum(size / speeds[level] for level, size in sizes.items())
+                waits.append(Wait(hit, ahead / speeds[max(sizes)], reading))
+        return waits
 
     def _why_no_more(self, ticket: Ticket, match: PrefixMatch) -> Reason:
         if match.hit >= match.limit:
             return Reason.NEVER_STORED
         reason = self._stats.why_gone(ticket.lookup.prefix_hashes[match.hit])
-        return reason or (Reason.LATE if ticket.lookup.awaits else Reason.NEVER_STORED)
+        is_late = ticket.lookup.awaits or ticket.shed
+        return reason or (Reason.LATE if is_late else Reason.NEVER_STORED)
 
     # After it.
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import groupby
 from operator import or_
 
 from kvtier.core.index.entry import Entry
@@ -10,6 +11,7 @@ from kvtier.core.tiers.storage import Storage
 from kvtier.protocol import ABSENT, DISK, RAM, REMOTE, Lookup
 
 _BEYOND = {worst: bytes(level > worst for level in range(256)) for worst in (RAM, DISK, REMOTE)}
+_MOST_SPLITS = 16
 
 
 @dataclass
@@ -62,6 +64,23 @@ class PrefixMatch:
         while hit > self.start and self._window_level(hit) > worst:
             hit -= 1
         return hit
+
+    def splits(self) -> list[int]:
+        """The hits among which the best to load is: the whole, and those before a slower tier."""
+        ends, at, previous = [], self.start, REMOTE
+        for level, run in groupby(self._full[self.start : self.hit]):
+            if level > previous and self._window_level(at) <= REMOTE:
+                ends.append(at)
+            at, previous = at + len(list(run)), level
+        return sorted({*ends[:_MOST_SPLITS], self.longest(DISK), self.hit})
+
+    def bytes_from(self, level: int, hit: int) -> int:
+        """What loading this hit would read from that tier."""
+        size = self._full.count(level, self.start, hit) * self.shape.full.size
+        for group, levels in self._windowed.items():
+            first = max(self.start, self.shape.geometry.first_chunk(group, self.tokens(hit)))
+            size += levels.count(level, first, hit) * self.shape.windows[group].size
+        return size
 
     def stored(self, worst: int) -> int:
         return self._run(0, worst)

@@ -35,6 +35,7 @@ class Ticket:
         self.lookup = lookup
         self.asked = now  # when that came
         self.probe_after = 0.0  # 0 until the remote has been asked
+        self.shed = False  # it was answered without the remote's answer
         self.result: LookupResult | None = None
         self.tiers = b""  # where each position of its hit was when it was first seen
 
@@ -67,9 +68,14 @@ class Ticket:
             totals.tokens[source] += count
         total, computed = sum(trace.tokens.values()), trace.tokens.get("computed", 0)
         unused = max(0, min(self.hit_tokens, total - 1) - (total - computed))
-        within = Reason.CHEAPER if started.declined else self.within_hit
+        declined = min(started.declined, computed)
+        failed = max(0, unused - declined)
         beyond = Reason.NAMESPACE if trace.differing_fields else self.beyond_hit
-        for reason, count in ((within, unused), (beyond, computed - unused)):
+        for reason, count in (
+            (Reason.CHEAPER, declined),
+            (self.within_hit, failed),
+            (beyond, computed - declined - failed),
+        ):
             if count:
                 trace.missed[reason.value] = trace.missed.get(reason.value, 0) + count
                 stats.missed[reason.value] += count

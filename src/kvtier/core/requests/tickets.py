@@ -1,5 +1,7 @@
 """The open tickets: what a scheduler's messages do to them, and whose turn it is to be matched."""
 
+from msgspec.structs import replace
+
 from kvtier.core.chores import Chore, Chores
 from kvtier.core.effects import Effects
 from kvtier.core.index.entry import SlotState
@@ -12,7 +14,7 @@ from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.requests.ticket import Ticket, TicketState
 from kvtier.core.stats.stats import Stats
 from kvtier.core.tiers.storage import Storage
-from kvtier.protocol import MAX_OPEN, Close, Lookup, ProtocolError, Started
+from kvtier.protocol import MAX_OPEN, Close, Lookup, NoNews, ProtocolError, Refresh, Started
 
 _POSITIONS_PER_SLICE = 160
 _POSITIONS_PER_TICKET = 16  # what a ticket costs in time beside its positions
@@ -52,7 +54,7 @@ class Tickets:
             if lookup.offers != ticket.lookup.offers:
                 self._seal(ticket.lookup.offers, now)
             ticket.state, ticket.lookup = TicketState.UNANSWERED, lookup
-            ticket.asked, ticket.probe_after = now, 0.0
+            ticket.asked, ticket.probe_after, ticket.shed = now, 0.0, False
         elif len(tickets) >= MAX_OPEN:
             raise ProtocolError(f"more than {MAX_OPEN} open tickets")
         else:
@@ -61,6 +63,19 @@ class Tickets:
             self.count += 1
             self._stats.traces.append(ticket.trace)
         self.lookups.look_up(ticket, now)
+
+    def refresh(self, engine: Engine, refresh: Refresh, now: float) -> None:
+        """Its engine is about to decide, so it does not wait for its turn among the changes."""
+        ticket = self.get(engine, refresh.ticket)
+        if ticket is None:
+            return
+        earlier, moved = ticket.result, refresh.start > ticket.lookup.start
+        if moved:
+            ticket.lookup = replace(ticket.lookup, start=refresh.start)
+        if ticket.state is TicketState.WAITING:
+            self.lookups.recheck(ticket, moved, now)
+        if ticket.result is earlier:
+            self._effects.send(ticket.peer, NoNews(refresh.ticket))
 
     def begin_load(self, ticket: Ticket, steps: Steps) -> None:
         """A worker loads these chunks, and its load takes the prefetch over."""
@@ -113,19 +128,25 @@ class Tickets:
         """Match a slice of the tickets that are due. True if there may be more."""
         more = self.handoffs.expire(now)
         more |= self._changes.collect()
-        remote, work = self._storage.remote, 0
+        work = 0
         while work < _POSITIONS_PER_SLICE:
-            ticket = self.lookups.unanswered.take(now, bool(remote and remote.can_probe))
+            ticket = self._match_next(now)
             if ticket is None:
-                changed = self._changes.take()
-                if changed is None:
-                    return more
-                ticket, lost = changed
-                self.lookups.recheck(ticket, lost, now)
-            elif ticket.state is TicketState.UNANSWERED:
-                self.lookups.look_up(ticket, now)
+                return more
             work += _POSITIONS_PER_TICKET + len(ticket.positions)
         return True
+
+    def _match_next(self, now: float) -> Ticket | None:
+        lookups = self.lookups
+        if ticket := lookups.unanswered.take(now) or lookups.probes.next_in_queue():
+            if ticket.state is TicketState.UNANSWERED:
+                lookups.look_up(ticket, now)
+            return ticket
+        if changed := self._changes.take():
+            ticket, lost = changed
+            lookups.recheck(ticket, lost, now)
+            return ticket
+        return lookups.probes.repeat_next(now)
 
     def _close(self, ticket: Ticket, close: Close, now: float) -> None:
         self.count -= 1

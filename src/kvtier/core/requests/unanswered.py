@@ -12,7 +12,6 @@ from kvtier.core.requests.ticket import Ticket
 class Unanswered(IndexListener):
     def __init__(self) -> None:
         self.woken: OrderedDict[Ticket, None] = OrderedDict()
-        self.for_probe: OrderedDict[Ticket, None] = OrderedDict()  # wait for a turn at the remote
         self._by_handoff: dict[str, dict[Ticket, None]] = defaultdict(dict)
         self._by_hold: dict[Hold, Ticket] = {}
         self._timers: list[tuple[float, int, Ticket]] = []
@@ -37,7 +36,6 @@ class Unanswered(IndexListener):
 
     def remove(self, ticket: Ticket) -> None:
         self.woken.pop(ticket, None)
-        self.for_probe.pop(ticket, None)
         self._timed.pop(ticket, None)
         if ticket.hold and self._by_hold.pop(ticket.hold, None):
             name = ticket.lookup.awaits
@@ -45,7 +43,7 @@ class Unanswered(IndexListener):
             if not self._by_handoff[name]:
                 del self._by_handoff[name]
 
-    def take(self, now: float, can_probe: bool) -> Ticket | None:
+    def take(self, now: float) -> Ticket | None:
         while self._timers and self._timers[0][0] <= now and not self.woken:
             when, _, ticket = heapq.heappop(self._timers)
             if self._timed.get(ticket) == when:
@@ -53,8 +51,6 @@ class Unanswered(IndexListener):
                 return ticket
         if self.woken:
             return self.woken.popitem(last=False)[0]
-        if self.for_probe and can_probe:
-            return self.for_probe.popitem(last=False)[0]
         return None
 
     def added(self, entry: Entry, mask: int, level: int) -> None:
@@ -65,6 +61,3 @@ class Unanswered(IndexListener):
 
     def delayed(self, entry: Entry, mask: int, reason: Reason) -> None:
         self.added(entry, mask, 0)
-
-    def all_changed(self) -> None:
-        self.woken.update(self.for_probe)

@@ -30,6 +30,11 @@ def probe_seconds(timeout: float) -> float:
     return max(1.0, timeout / 5)
 
 
+def search_seconds(timeout: float) -> float:
+    """After this long, a probe may stop with what it has found."""
+    return probe_seconds(timeout) / 2
+
+
 @dataclass(frozen=True)
 class Parts:
     """What a lower tier works with."""
@@ -56,6 +61,7 @@ class LowerTier(IndexListener, ABC):
         self.reads = Meter()
         self.writes = Meter()
         self.errors = dict.fromkeys(_ERROR_KINDS, 0)
+        self.shed = {"lookup": 0, "write": 0}  # wanted, and never started
         self.queue = WriteQueue(parts.holds, self.reserve_seconds)
         self.writing: set[Chunk] = set()
         # In the order that they started, so that a simulation can be repeated.
@@ -184,7 +190,9 @@ class LowerTier(IndexListener, ABC):
 
     def removed(self, entry: Entry, mask: int, level: int, reason: Reason) -> None:
         if level == RAM:
+            queued = len(self.queue)
             self.queue.remove_all(entry, mask)
+            self.shed["write"] += queued - len(self.queue)
 
     def _next_to_write(self) -> Chunk | None:
         while self.queue:

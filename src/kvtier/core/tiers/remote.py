@@ -79,6 +79,7 @@ class RemoteTier(LowerTier):
         if self.health.is_open:  # they are queued again when they are next used
             for _ in range(min(len(self.queue), _DROPPED_PER_CALL)):
                 self.queue.remove(self.queue.first())
+                self.shed["write"] += 1
             more |= bool(self.queue)
         return more
 

@@ -56,7 +56,8 @@ NO_FENCE = _NoFence()
 class Device(Protocol):
     name: str
     paths: tuple[str, ...]
-    overlap: int  # batches in flight in each direction
+    overlap: int  # batches of loads in flight
+    store_overlap: int
     batch_bytes: int
     has_graphs: bool  # which an engine captures as it starts
 

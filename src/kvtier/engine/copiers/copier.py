@@ -39,14 +39,15 @@ class Copier:
 
     def __init__(self, device: Device, routes: Routes, to_device: bool) -> None:
         self.batch_bytes = device.batch_bytes
+        self.threads = device.overlap if to_device else device.store_overlap
         self._routes = routes
         self._to_device = to_device
         self._queue: SimpleQueue[tuple[_Batch, Fence, Future[None]] | None] = SimpleQueue()
-        self._began = [math.inf] * device.overlap
+        self._began = [math.inf] * self.threads
         self._threads = [
             # Not an executor's: Python waits for those at exit, and one may hang for good.
             threading.Thread(target=self._run, args=(n,), name="kvtier-copy", daemon=True)
-            for n in range(device.overlap)
+            for n in range(self.threads)
         ]
         for thread in self._threads:
             thread.start()

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import os
 from importlib.util import find_spec
 
 import numpy as np
@@ -17,10 +18,12 @@ _POPULATE_BYTES = 8 << 20  # the engine cannot allocate memory while a call runs
 class Cpu:
     name = "the CPU"
     has_graphs = False
-    overlap = 1  # a second thread would take another core from the model
-    batch_bytes = 32 << 20  # small, so that the server's next grant comes before the copies run out
+    store_overlap = 1  # nobody waits for a store, and a second thread would slow the engine
+    batch_bytes = 64 << 20  # a thread waits for the GIL after each, and a grant has only a few
 
     def __init__(self) -> None:
+        # A request waits for a load, and one core cannot use all of the memory's bandwidth.
+        self.overlap = min(2, len(os.sched_getaffinity(0)))
         # numba comes with vLLM. Only `kvtier doctor` and `kvtier bench` can run without it.
         self.paths: tuple[str, ...] = ("batch", "plain") if find_spec("numba") else ("plain",)
         self._allocated: dict[int, mmap.mmap] = {}

@@ -24,7 +24,7 @@ class Gpu:
     """`model_stream` gives the calling thread's current stream."""
 
     has_graphs = True
-    overlap = _OVERLAP
+    overlap = store_overlap = _OVERLAP
     batch_bytes = 64 << 20  # a quarter of what the server grants a lane: two wait while two run
 
     def __init__(self, driver: Driver, model_stream: Callable[[], int]) -> None:

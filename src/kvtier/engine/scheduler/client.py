@@ -37,6 +37,12 @@ class SchedulerClient:
             messages, self._unread = self._unread, []
             return messages
 
+    def wait(self, seconds: float) -> None:
+        """Until there is something to poll."""
+        with self._mutex:
+            if not self._unread:
+                wait_for(self._client.wire, seconds)
+
     def restart(self, hello: SchedulerHello) -> None:
         with self._mutex:
             self._client.close()

@@ -33,6 +33,14 @@ class EngineRequest(Protocol):
     @property
     def output_tokens(self) -> int: ...
 
+    @property
+    def is_loading(self) -> bool:
+        """It has blocks for a load, and the engine's prefix cache does not have them yet."""
+
+    @property
+    def shares_blocks(self) -> bool:
+        """It uses the engine's prefix cache."""
+
     def tokens_on_device(self) -> int:
         """The hit in the engine's own prefix cache."""
 

@@ -1,20 +1,23 @@
 """Keeps a ticket open on the server for each request, and its latest result at hand."""
 
 import itertools
+import time
 
 from msgspec.structs import replace
 
 from kvtier import protocol
 from kvtier.engine.identity.namespace import new_epoch
 from kvtier.engine.scheduler.client import SchedulerClient
+from kvtier.engine.scheduler.forks import Forks
 from kvtier.engine.scheduler.interfaces import CacheEvents
+from kvtier.engine.scheduler.pauses import Pauses
 from kvtier.engine.scheduler.state import (
     Access,
-    Decision,
     Handoff,
     HandoffRole,
     KeyStatus,
     Phase,
+    Reply,
     RequestState,
     Ticket,
 )
@@ -22,12 +25,17 @@ from kvtier.protocol import MAX_CHUNKS, MAX_OPEN, SchedulerHello, Source, keys
 from kvtier.protocol.client import Lost
 from kvtier.protocol.geometry import Geometry
 
+_FRESH_SECONDS = 0.005
+_BLOCKED_FRESH_SECONDS = 0.05  # for a request that the engine asks about in every step
+
 
 class ServerSession:
     """It outlives its connections: on a new one, it opens every ticket again."""
 
     def __init__(self, socket: str, hello: SchedulerHello, events: CacheEvents | None) -> None:
         self.geometry = Geometry.fit(hello.groups, 1)  # until the server has named its chunk size
+        self.forks = Forks()
+        self._pauses = Pauses()
         self._client = SchedulerClient(socket, hello)
         self._hello = hello
         self._salt = keys.digest(hello.namespace)
@@ -59,21 +67,45 @@ class ServerSession:
         has_room = state.ticket.lookup is not None or len(self._open) < MAX_OPEN
         return self._client.usable and has_room
 
-    def look_up(self, state: RequestState, on_device: int) -> None:
+    def look_up(self, state: RequestState, on_device: int, limit: int | None = None) -> None:
         """Plan the request's prefetch, anew if it has been planned before."""
         ticket = state.ticket
         ticket.attempts += 1
         ticket.asked_tokens = state.request.tokens
         ticket.result = None
-        ticket.lookup = _lookup_for(state, self.geometry, on_device)
-        self._client.send(ticket.lookup)
+        ticket.lookup = lookup = _lookup_for(state, self.geometry, on_device)
+        if limit is not None:
+            lookup.limit = limit
+        self._ask(ticket, lookup)
+        if not self.geometry.all_full_attention:
+            self.forks.add(state.request.id, lookup.prefix_hashes)
+
+    def refresh(self, state: RequestState, on_device: int) -> None:
+        """The server tells of a hit's growth only now and then, unless it is asked."""
+        ticket, lookup, result = state.ticket, state.ticket.lookup, state.ticket.result
+        if lookup is None or result is None or result.ready == len(lookup.prefix_hashes):
+            return
+        start = max(lookup.start, on_device // self.geometry.chunk_tokens)
+        fresh = _BLOCKED_FRESH_SECONDS if state.load.is_repeat else _FRESH_SECONDS
+        if start > lookup.start or time.monotonic() > ticket.asked_at + fresh:
+            lookup.start = start
+            self._ask(ticket, protocol.Refresh(ticket.number, start))
+
+    def pause_for_reply(self, state: RequestState) -> None:
+        ticket = state.ticket
+
+        def wait(seconds: float) -> None:
+            self._client.wait(seconds)
+            self.poll()
+
+        self._pauses.pause(wait, lambda: ticket.reply is not Reply.DUE or not self.usable)
+        ticket.reply = Reply.NONE_DUE
 
     def report_start(self, state: RequestState, tokens: dict[Source, int]) -> None:
         ticket = state.ticket
         ticket.asked_tokens = 0
         if ticket.number in self._open:
-            declined = state.load.decision is Decision.RECOMPUTE
-            self._client.send(protocol.Started(ticket.number, tokens, declined))
+            self._client.send(protocol.Started(ticket.number, tokens, state.load.declined))
 
     def report_stall(self, seconds: float) -> None:
         self._client.send(protocol.Stalled(seconds))
@@ -81,6 +113,7 @@ class ServerSession:
     def close_ticket(self, state: RequestState) -> None:
         number = state.ticket.number
         self._unopened.pop(state, None)
+        self.forks.remove(state.request.id)
         if number in self._open:
             del self._open[number]
             completed = state.phase is Phase.COMPLETED
@@ -96,12 +129,18 @@ class ServerSession:
     def close(self) -> None:
         self._client.close()
 
+    def _ask(self, ticket: Ticket, question: protocol.Lookup | protocol.Refresh) -> None:
+        ticket.asked_at, ticket.reply = time.monotonic(), Reply.DUE
+        self._client.send(question)
+
     def _receive(self, message: protocol.ToClient | Lost) -> None:
         match message:
             case protocol.LookupResult() if message.ticket in self._open:
                 ticket = self._open[message.ticket].ticket
                 if message.attempt == ticket.attempts:
-                    ticket.result = message
+                    ticket.result, ticket.reply = message, Reply.NONE_DUE
+            case protocol.NoNews() if message.ticket in self._open:
+                self._open[message.ticket].ticket.reply = Reply.NONE_DUE
             case protocol.Welcome():
                 self.geometry = Geometry.fit(self._hello.groups, message.chunk_size)
                 self._welcomed = True

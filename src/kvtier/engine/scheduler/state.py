@@ -47,6 +47,13 @@ class KeyStatus(Enum):
     UNKNOWN_ADAPTER = auto()  # its bytes were not read, so the keys do not decide the KV
 
 
+class Reply(Enum):
+    """To a ticket's latest lookup or refresh."""
+
+    DUE = auto()  # it should come at once, so the engine may pause for it
+    NONE_DUE = auto()
+
+
 @dataclass
 class Ticket:
     """Written by `ServerSession`."""
@@ -56,6 +63,8 @@ class Ticket:
     openings: int = 0  # it is opened again on each new connection
     attempts: int = 0  # lookups sent
     asked_tokens: int = 0  # the request's length at the latest; 0 once the result is used up
+    asked_at: float = 0.0  # when the latest lookup or refresh was sent
+    reply: Reply = Reply.NONE_DUE
     # These last as long as the connection.
     hasher: PrefixHasher | None = None
     lookup: Lookup | None = None
@@ -89,11 +98,25 @@ class LoadStatus(Enum):
     TRIED = auto()  # since the request last computed. A second try could fail for ever.
 
 
-class Decision(Enum):
-    """About the part of a hit that is not in RAM yet."""
+class ForkStatus(Enum):
+    """Whether the load stops where other requests' prefixes part from this one's."""
 
-    WAIT = auto()
-    RECOMPUTE = auto()
+    UNSEEN = auto()
+    STOPPING = auto()
+    PASSED = auto()  # the server has no hit that ends near it
+
+
+class Lead(NamedTuple):
+    """Another request's load, which this one waits for."""
+
+    leader: "RequestState"
+    end: int  # of the tokens that they share
+
+    @property
+    def is_delivered(self) -> bool:
+        """The device has all of it that it will ever share, and has evicted none."""
+        has_blocks = self.leader.phase in (Phase.WAITING, Phase.RUNNING)
+        return has_blocks and not self.leader.request.is_loading
 
 
 @dataclass
@@ -101,7 +124,11 @@ class LoadState:
     """Written by `Loads`."""
 
     status: LoadStatus = LoadStatus.UNTRIED
-    decision: Decision = Decision.WAIT
+    declined: int = 0  # tokens of the hit that are cheaper to compute
+    fork: ForkStatus = ForkStatus.UNSEEN
+    past_fork: int = 0  # tokens of the hit that stopping gives up
+    lead: Lead | None = None  # the latest
+    is_repeat: bool = False  # the engine has had an answer, and asks again for want of blocks
     plan: LoadPlan | None = None  # the latest that the engine was told of
 
 

@@ -8,7 +8,7 @@ from kvtier.engine.identity.adapters import AdapterIdentity
 from kvtier.engine.scheduler.block_tables import SavedState
 from kvtier.engine.scheduler.interfaces import BlockTables, CacheEvents, DeviceBlocks, EngineRequest
 from kvtier.engine.scheduler.loads import Loads
-from kvtier.engine.scheduler.prefill_speed import PrefillSpeed
+from kvtier.engine.scheduler.prefill_speed import Batch, PrefillSpeed
 from kvtier.engine.scheduler.session import ServerSession
 from kvtier.engine.scheduler.stalls import StallTimer
 from kvtier.engine.scheduler.state import Access, Handoff, LoadStatus, Phase, RequestState
@@ -22,20 +22,30 @@ _STALL_REPORT_SECONDS = 0.1
 
 
 class RequestTracker:
-    """All of it runs on the engine's loop, so none of it waits."""
+    """All of it runs on the engine's loop, so none of it waits longer than `Pauses` allows."""
 
     def __init__(
-        self, socket: str, hello: SchedulerHello, blocks: DeviceBlocks, events: CacheEvents | None
+        self,
+        socket: str,
+        hello: SchedulerHello,
+        blocks: DeviceBlocks,
+        events: CacheEvents | None,
+        prefill_speed: float | None = None,
     ) -> None:
         self.requests: dict[str, RequestState] = {}  # those that have not finished, by id
-        self.speed = PrefillSpeed()
+        self.speed = PrefillSpeed(prefill_speed)
         self.session = ServerSession(socket, hello, events)
         self.loads = Loads(self.session, self.speed)
         self.stores = Stores(self.session, blocks, hello.shards, events)
         self._stalls = StallTimer(self.speed)
         self._prompt_tokens: Counter[Source] = Counter()
-        self._batch_size = 0
-        self._awaiting_result = False  # in this step, a request does
+        self._step_seconds = 0.0  # of the next step, if it only decodes
+        self._deferred = False  # in this step, a request waits for an answer or a leader
+
+    @property
+    def is_idle(self) -> bool:
+        """The engine steps only to hear of its transfers."""
+        return bool(self.loads.under_way or self.stores.pending) and not self.speed.computing
 
     def arrive(
         self,
@@ -54,9 +64,9 @@ class RequestTracker:
         """How many tokens beyond the device's own to load. None: ask again in the next step."""
         self.session.poll(expecting=True)
         self.preempt(state)  # the engine asks only about requests that are not running
-        tokens = self.loads.plan(state, on_device, self._batch_size)
+        tokens = self.loads.plan(state, on_device, self._step_seconds)
         if tokens is None:
-            self._awaiting_result = True
+            self._deferred = True
         return tokens
 
     def order_load(self, state: RequestState, tables: BlockTables) -> None:
@@ -91,12 +101,12 @@ class RequestTracker:
         """Its KV may not be what its keys stand for."""
         state.access &= ~Access.STORE
 
-    def end_step(self, requests: int, tokens: int) -> tuple[dict[str, Load], list[Store]]:
-        """The step computes so many. Returns the transfers that go to the workers with it."""
-        self.speed.step_scheduled(tokens)
-        self._report_stalls(self._awaiting_result or bool(self.loads.under_way))
-        self._awaiting_result = False
-        self._batch_size = requests
+    def end_step(self, batch: Batch) -> tuple[dict[str, Load], list[Store]]:
+        """Returns the transfers that go to the workers with this batch."""
+        self.speed.step_scheduled(batch)
+        self._report_stalls(self._deferred or bool(self.loads.under_way))
+        self._deferred = False
+        self._step_seconds = self.speed.decode_seconds if batch.decodes else 0.0
         return self.loads.take_new(), self.stores.take_new()
 
     def finish(self, state: RequestState, phase: Phase, computed: int | None) -> None:
@@ -107,6 +117,7 @@ class RequestTracker:
         if was_running and computed is not None:
             self.session.poll()
             self.stores.order(state, computed)
+        self.loads.request_finished(state)
         self.stores.request_finished(state)
 
     def take_prompt_tokens(self) -> dict[Source, int]:

@@ -1,6 +1,7 @@
 """A thread that asks the server for slots, and has them copied in one direction."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -67,6 +68,7 @@ class Lane:
         pools: Pools,
         copier: Copier,
         deadline: float,
+        job_ended: threading.Event,
     ) -> None:
         self.finished: deque[LaneJob] = deque()
         self.settled = threading.Event()  # it has the pool, or knows that it cannot have it yet
@@ -77,6 +79,7 @@ class Lane:
         self._pools = pools
         self._copier = copier
         self._deadline = deadline
+        self._job_ended = job_ended
         self._pool: MappedPool | None = None
         self._submitted: deque[LaneJob] = deque()
         self._open: dict[int, LaneJob] = {}
@@ -152,10 +155,9 @@ class Lane:
                 self._map_pool(message)
             case protocol.Grant() if message.job in self._open:
                 job, offsets = self._open[message.job], message.offsets
-                while offsets:
-                    count = self._batch_worth(job, len(offsets))
-                    self._launch(job, offsets[:count])
-                    del offsets[:count]
+                count = self._chunks_per_flight(job, len(offsets))
+                for first in range(0, len(offsets), count):
+                    self._launch(job, offsets[first : first + count])
             case protocol.Fail() if message.job in self._open:
                 job = self._open[message.job]
                 job.denied = True
@@ -171,15 +173,13 @@ class Lane:
             self._unmappable = ""
             wire.drop_fd()
 
-    def _batch_worth(self, job: LaneJob, most: int) -> int:
-        """How many of the job's next chunks go together: at least one."""
-        size = 0
-        for count in range(most):
-            chunk = job.transfer.chunks[job.granted + count]
-            size += len(chunk.blocks) * self._layout.block_bytes[chunk.group]
-            if count and size > self._copier.batch_bytes:
-                return count
-        return most
+    def _chunks_per_flight(self, job: LaneJob, granted: int) -> int:
+        """About a batch, and such that the copier's threads get equal shares."""
+        chunks = job.transfer.chunks[job.granted : job.granted + granted]
+        size = sum(len(chunk.blocks) * self._layout.block_bytes[chunk.group] for chunk in chunks)
+        threads = self._copier.threads
+        flights = threads * math.ceil(size / self._copier.batch_bytes / threads)
+        return math.ceil(granted / flights)
 
     def _launch(self, job: LaneJob, offsets: list[int]) -> None:
         pool = self._pool
@@ -205,6 +205,7 @@ class Lane:
         del self._open[job.transfer.job]
         self._client.send(protocol.End(job.transfer.job))
         self.finished.append(job)
+        self._job_ended.set()
 
     def _end_all(self) -> None:
         for job in list(self._open.values()):

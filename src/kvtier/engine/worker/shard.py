@@ -19,6 +19,7 @@ from kvtier.protocol.client import RETRY_SECONDS, Client
 
 log = logging.getLogger(__name__)
 
+_IDLE_SECONDS = 0.004  # a request that arrives meanwhile is held up for this long
 _LEAST_SELF_TEST_DEADLINE = 10.0  # a stall at start must not cost the cache for good
 
 
@@ -44,7 +45,7 @@ def open_shard(
 
 
 class Shard:
-    """Call it from the thread that queues the model's work. Only its start and stop wait."""
+    """Call it from the thread that queues the model's work. Only its start and stop take long."""
 
     def __init__(
         self,
@@ -59,12 +60,14 @@ class Shard:
         self._layout = layout
         self._device = device
         self._pools = Pools(device)
+        self._job_ended = threading.Event()
         copiers = (
             Copier(device, choice.stores, to_device=False),
             Copier(device, choice.loads, to_device=True),
         )
         self._stores, self._loads = self._lanes = [
-            Lane(socket, hello, layout, self._pools, copier, deadline) for copier in copiers
+            Lane(socket, hello, layout, self._pools, copier, deadline, self._job_ended)
+            for copier in copiers
         ]
         for lane in self._lanes:
             lane.settled.wait()
@@ -89,6 +92,12 @@ class Shard:
             ours = [chunk for chunk in transfer.chunks if self._layout.block_bytes[chunk.group]]
             lane = self._loads if isinstance(transfer, Load) else self._stores
             lane.submit(LaneJob(replace(transfer, chunks=ours), fence))
+
+    def wait_for_a_job(self) -> None:
+        """Briefly, for an engine with nothing to compute. Its polling would slow the copies."""
+        self._job_ended.clear()
+        if not any(lane.finished for lane in self._lanes):
+            self._job_ended.wait(_IDLE_SECONDS)
 
     def take_finished(self) -> list[LaneJob]:
         jobs = []
@@ -120,6 +129,9 @@ class UncachedShard:
 
     def start(self, transfers: Sequence[Transfer]) -> None:
         self._failed += [LaneJob(transfer, NO_FENCE) for transfer in transfers]
+
+    def wait_for_a_job(self) -> None:
+        pass
 
     def take_finished(self) -> list[LaneJob]:
         failed, self._failed = self._failed, []

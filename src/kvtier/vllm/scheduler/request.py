@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 from kvtier.engine.scheduler.interfaces import BlockTables
 from kvtier.vllm import compat
 from kvtier.vllm.scheduler import hashes
@@ -28,6 +30,14 @@ class VllmRequest:
     @property
     def output_tokens(self) -> int:
         return int(self.native.num_output_tokens)
+
+    @property
+    def is_loading(self) -> bool:
+        return self.native.status is RequestStatus.WAITING_FOR_REMOTE_KVS
+
+    @property
+    def shares_blocks(self) -> bool:
+        return bool(self._manager.prefix_cache_lookup_enabled(self.native))
 
     def tokens_on_device(self) -> int:
         return compat.tokens_on_device(self._manager, self.native)

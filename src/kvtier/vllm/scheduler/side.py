@@ -6,6 +6,7 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.request import RequestStatus
 
 from kvtier.engine.identity.adapters import Adapters
+from kvtier.engine.scheduler.prefill_speed import Batch
 from kvtier.engine.scheduler.state import (
     Access,
     Handoff,
@@ -44,7 +45,9 @@ class SchedulerSide:
         self._adapters = Adapters(settings.timeout)
         self._blocks = VllmBlocks(manager.block_pool)
         self._events = Events(self._hash_tokens) if hello.wants_removals else None
-        self.tracker = RequestTracker(settings.socket, hello, self._blocks, self._events)
+        self.tracker = RequestTracker(
+            settings.socket, hello, self._blocks, self._events, settings.prefill_speed
+        )
         if vllm_config.weight_transfer_config is not None:
             # After an update, trainers often reset only the device's cache.
             compat.on_device_reset(manager, self.tracker.begin_private_epoch)
@@ -77,7 +80,11 @@ class SchedulerSide:
         return self.tracker.plan_load(state, on_device)
 
     def order_load(self, request: Any, blocks: Any) -> None:
-        self.tracker.order_load(self.tracker.requests[request.request_id], blocks.get_block_ids())
+        state = self.tracker.requests[request.request_id]
+        assert state.load.plan is not None
+        if not state.load.plan.geometry.all_full_attention:
+            compat.keep_windows_at(request, state.load.plan.end)
+        self.tracker.order_load(state, blocks.get_block_ids())
 
     def load_sources(self, request: Any, tokens: int) -> dict[Source, int]:
         plan = self.tracker.requests[request.request_id].load.plan
@@ -91,17 +98,23 @@ class SchedulerSide:
             if request_id in states:
                 tracker.preempt(states[request_id])
         saved = output.kv_connector_block_state.boundary_state_offloads
+        prefills = []
         for request_id, scheduled in output.num_scheduled_tokens.items():
             state = states.get(request_id)
             if state is None:
                 continue
             if state.phase is not Phase.RUNNING:
                 self._start(state, output.has_sync_kv_loads)
-            computed = state.request.native.num_computed_tokens + scheduled
-            tracker.compute(state, computed, saved.get(request_id, ()))
-        requests = len(output.num_scheduled_tokens)
-        loads, stores = tracker.end_step(requests, output.total_num_scheduled_tokens)
-        return ConnectorMetadata(loads, stores, self._keep_partial_loads)
+            before = state.request.native.num_computed_tokens
+            tracker.compute(state, before + scheduled, saved.get(request_id, ()))
+            known = range(before, min(before + scheduled, state.request.tokens))  # not drafts
+            if len(known) > 1:
+                prefills.append(known)
+        decodes = len(output.num_scheduled_tokens) - len(prefills)
+        loads, stores = tracker.end_step(Batch(prefills, decodes))
+        # Data-parallel ranks may step together, so an idle one must not hold the others up.
+        idle = tracker.is_idle and self._config.parallel_config.data_parallel_size == 1
+        return ConnectorMetadata(loads, stores, self._keep_partial_loads, idle)
 
     def receive(self, output: Any) -> None:
         self.tracker.loads.ended(output.finished_recving or ())

@@ -51,6 +51,8 @@ class WorkerSide:
         self._keep_partial_loads = metadata.keep_partial_loads
         self._shard.start([*metadata.loads.values(), *self._next_stores])
         self._next_stores = metadata.stores
+        if metadata.idle:
+            self._shard.wait_for_a_job()
 
     def take_results(self) -> Any:
         results = KVConnectorTransferResults()

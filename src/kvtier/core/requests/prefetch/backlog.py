@@ -61,14 +61,13 @@ class Backlog(IndexListener):
             self._count(unread.payer, -entry.table.sizes[unread.mask & mask])
             unread.mask &= ~mask
 
-    def bytes_until(self, order: Order, cold: dict[Entry, int]) -> int:
-        """What is read before a plan at this place in the queue has these chunks."""
+    def bytes_ahead(self, order: Order, cold: dict[Entry, int]) -> int:
+        """What is read before a plan at this place in the queue, other than its own chunks."""
         total = self._bytes_before(order)
         for entry, mask in cold.items():
             unread = self.entries.get(entry)
             if unread is not None and (unread.payer is None or unread.payer.order < order):
-                mask &= ~unread.mask
-            total += entry.table.sizes[mask]
+                total -= entry.table.sizes[mask & unread.mask]
         return total
 
     def _bytes_before(self, order: Order) -> int:

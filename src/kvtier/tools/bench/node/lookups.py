@@ -6,7 +6,7 @@ from statistics import median
 from kvtier.errors import UserError
 from kvtier.tools.bench.node.engine import Engine, Prompt, Request
 from kvtier.tools.bench.node.rig import Rig
-from kvtier.tools.bench.node.watch import cpu_seconds
+from kvtier.tools.bench.node.watch import cpu_seconds_at_rest
 from kvtier.tools.bench.results import Figure
 from kvtier.tools.harness.processes import CacheServer
 
@@ -49,10 +49,10 @@ def _round(
         costs.round_trips.append(1000 * _look_up(engine, [document], on_disk)[0].answer_seconds)
     if on_disk:
         server.clear("ram")
-    before = cpu_seconds(server)
+    before = cpu_seconds_at_rest(server)
     for first in range(0, len(documents), _BURST):
         _look_up(engine, documents[first : first + _BURST], on_disk)
-    costs.cpu.append(1000 * (cpu_seconds(server) - before) / len(documents))
+    costs.cpu.append(1000 * (cpu_seconds_at_rest(server) - before) / len(documents))
 
 
 def _look_up(engine: Engine, documents: list[Prompt], on_disk: bool) -> list[Request]:

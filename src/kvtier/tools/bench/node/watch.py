@@ -15,12 +15,21 @@ _LONGEST_STEP_MILLISECONDS = 50
 _SLOW_BUCKET = "0.005"
 _SLOW_PERCENT = 1
 _PING_SECONDS = 0.01
+_REST_POLL_SECONDS = 0.0005
 
 
 def cpu_seconds(server: CacheServer) -> float:
     """Of all its threads. /proc counts in ticks of 10 ms, too coarse for a round of lookups."""
     process_clock = (~server.pid << 3) | 2  # what clock_getcpuclockid(3) gives on Linux
     return time.clock_gettime(process_clock)
+
+
+def cpu_seconds_at_rest(server: CacheServer) -> float:
+    """A running thread's time is added only at the kernel's tick, which a short round can miss."""
+    stat = Path(f"/proc/{server.pid}/stat")
+    while stat.read_text().rpartition(")")[2].split()[0] == "R":
+        time.sleep(_REST_POLL_SECONDS)
+    return cpu_seconds(server)
 
 
 def private_bytes(server: CacheServer) -> int:
