@@ -31,13 +31,6 @@ def no_compiler():
         yield
 
 
-@pytest.fixture
-def patient_engines(request, monkeypatch):
-    """A tiny model computes so fast that one slow read would rightly make it decline disk hits."""
-    paths = Path(__file__).with_name("patient"), request.config.rootpath
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)), prepend=os.pathsep)
-
-
 @pytest.fixture(autouse=True)
 def show_logs(folder):
     yield

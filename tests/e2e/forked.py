@@ -7,17 +7,14 @@ suite must stay plain ones: see docs/contributing.md.
 
 import multiprocessing
 import os
-import runpy
 import sys
 from multiprocessing import forkserver
-from pathlib import Path
 from unittest import mock
 
 from kvtier.tools.harness.processes import Engine, _inherited, wait_until
 
 # Not kvtier, which each engine imports for itself.
 PRELOADED = ["vllm.entrypoints.cli.serve", "vllm.v1.worker.cpu_worker"]
-PATIENT = Path(__file__).with_name("patient")
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
@@ -52,10 +49,8 @@ class _Child(_CONTEXT.Process):
 
 
 def _start_forkserver(variables):
-    """It outlives this test, so it must not be patient. torch reads some variables on import."""
-    paths = variables.get("PYTHONPATH", "").split(os.pathsep)
-    paths = os.pathsep.join(path for path in paths if path != str(PATIENT))
-    with mock.patch.dict(os.environ, variables | {"PYTHONPATH": paths}, clear=True):
+    """torch reads some variables on import."""
+    with mock.patch.dict(os.environ, variables, clear=True):
         _CONTEXT.set_forkserver_preload(PRELOADED)
         forkserver.ensure_running()
 
@@ -67,8 +62,6 @@ def _serve(command, variables, log):
         os.dup2(file.fileno(), sys.stderr.fileno())
     os.environ.clear()
     os.environ.update(variables)
-    if str(PATIENT) in variables.get("PYTHONPATH", ""):
-        runpy.run_path(PATIENT / "sitecustomize.py")
 
     from vllm import envs
     from vllm.entrypoints.cli.main import main

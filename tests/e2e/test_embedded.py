@@ -8,7 +8,15 @@ import sys
 import pytest
 
 from kvtier.tools.harness.processes import CacheServer, Engine, wait_until
-from tests.support.serving import TINY_FLAGS, ask, check_restores, prompt, settle, tiny_model
+from tests.support.serving import (
+    TINY_FLAGS,
+    TINY_SPEED,
+    ask,
+    check_restores,
+    prompt,
+    settle,
+    tiny_model,
+)
 
 TOKENS = prompt()
 SPECULATION = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
@@ -31,6 +39,7 @@ def kvbm_engine(server, folder, *flags):
     env |= {"DYN_KVBM_LEADER_WORKER_INIT_TIMEOUT_SECS": "120", "DYN_KVBM_METRICS": "true"}
     env |= {"DYN_KVBM_METRICS_PORT": port_of(server)}
     connector = {"kv_connector": "KVTierConnector", "kv_role": "kv_both"}
+    env |= {"KVTIER_PREFILL_SPEED": str(TINY_SPEED)}
     flags = (*TINY_FLAGS, "--block-size", "128", *flags)
     return Engine(folder / "model", *flags, connector=connector, env=env, log=folder / "kvbm.log")
 
@@ -38,6 +47,7 @@ def kvbm_engine(server, folder, *flags):
 def run_engine(server, folder, *flags):
     engine = Engine(folder / "model", *TINY_FLAGS, *flags, log=folder / "run.log")
     ours = ["--ram", "200MB", "--disk", str(folder), "--http-port", port_of(server)]
+    ours += ["--prefill-speed", str(TINY_SPEED)]
     engine.command = [sys.executable, "-m", "kvtier", "run", *ours, "--", *engine.command]
     return engine
 
@@ -47,7 +57,7 @@ def wait_until_gone(server):
 
 
 @pytest.mark.fault(1)
-def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder, patient_engines):
+def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder):
     tiny_model(folder / "model")
     with kvbm_engine(server, folder, "--speculative-config", json.dumps(SPECULATION)) as engine:
         check_restores(server, engine, max_tokens=12)

@@ -10,7 +10,9 @@ from tests.e2e.forked import ForkedEngine
 from tests.support.serving import (
     PREFILL,
     TINY_FLAGS,
+    TINY_SPEED,
     ask,
+    check_fan_out,
     check_restores,
     prompt,
     settle,
@@ -31,12 +33,13 @@ QWEN |= {"shared_expert_intermediate_size": 64}
 
 
 @pytest.fixture
-def serve(server, folder, request, patient_engines):
+def serve(server, folder, request):
     def start(model, *flags):
         name = request.node.name
         model = tiny_model(folder / name, **model)
         log = folder / f"{name}.log"
-        return ForkedEngine(model, *TINY_FLAGS, *flags, connector=server.connector(), log=log)
+        connector = server.connector(prefill_speed=TINY_SPEED)
+        return ForkedEngine(model, *TINY_FLAGS, *flags, connector=connector, log=log)
 
     server.clear()
     return start
@@ -80,6 +83,7 @@ def test_a_sliding_window_hybrid_in_two_pipeline_stages(serve, server):
     worker = "tests.e2e.staged_worker.StagedWorker"
     with serve(GEMMA, "--pipeline-parallel-size", "2", "--worker-cls", worker) as engine:
         check_restores(server, engine)
+        check_fan_out(server, engine)
 
 
 def test_mla_on_two_ranks_is_stored_once(serve, server):

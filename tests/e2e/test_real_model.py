@@ -12,6 +12,7 @@ from tests.support.serving import (
     FLAGS,
     SMOLLM,
     ask,
+    check_fan_out,
     check_restores,
     download_smollm,
     prompt,
@@ -60,6 +61,11 @@ def test_every_tier_gives_the_output_of_a_recompute(server, first):
     assert (ours["ram"], ours["disk"], ours["handoff"]) == (512, 512, 519)
     wait_until(lambda: "kvtier_reuse=" in first.log.read_text(), "the periodic log line", 30)
     assert first.log.read_text().count("copies are exact on the CPU") == 1
+
+
+@pytest.mark.fault(23)
+def test_branches_share_one_load(server, first):
+    check_fan_out(server, first)
 
 
 @pytest.mark.fault(1)

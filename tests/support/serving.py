@@ -6,7 +6,9 @@ import random
 import urllib.request
 import uuid
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
@@ -16,6 +18,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Steps end where chunks do, so a recompute adds up its numbers in the same order as a hit.
 FLAGS = ("--max-model-len", "2048", "--max-num-batched-tokens", "256", "--max-num-seqs", "8")
 TINY_FLAGS = (*FLAGS, "--kv-cache-memory-bytes", "50000000")
+# A tiny model computes so fast that one slow read would rightly make it decline a disk hit.
+TINY_SPEED = 10
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _SMOLLM_FILES = ("config.json", "generation_config.json", "model.safetensors")
@@ -142,3 +146,19 @@ def tiny_model(folder, kind="llama", seed=0, **settings):
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return folder
+
+
+def check_fan_out(server, engine):
+    """Branches of one prefix share a load, and each gives the output of a recompute."""
+    trunk = prompt()
+    ask(engine, trunk)
+    settle(server, engine)
+    before = server.metrics().total("kvtier_prompt_tokens_total", source="ram")
+    branches = [trunk + prompt(10) for _ in range(3)]
+    with ThreadPoolExecutor() as threads:
+        replies = list(threads.map(partial(ask, engine), branches))
+    settle(server, engine)
+    assert server.metrics().total("kvtier_prompt_tokens_total", source="ram") - before == 512
+    assert [reply.cached for reply in replies] == [512] * 3
+    for tokens, reply in zip(branches, replies, strict=True):
+        assert reply.agrees_with(recomputed(engine, tokens))
