@@ -112,6 +112,8 @@ def test_backlog_stores_exactly_its_prefixes_first(tmp_path):
         ("backlog --systems no-cache --device 100MB", "raise --device"),
         ("backlog --systems no-cache --bytes-per-token 1000", "multiple of 512"),
         ("backlog --systems kvtier --disk-size 900PB", "lower --disk-size"),
+        ("fan-out --branches 2.5", "whole numbers"),
+        ("fan-out --branches 4,1000", "up to 256"),
         ("pd --num-users 1", "fit the device"),
     ],
 )
@@ -133,3 +135,20 @@ def test_multi_round_reuses_what_the_device_cannot_hold(tmp_path):
     [run] = load(tmp_path).runs
     assert {f.name: f.value for f in run.figures}["reusable tokens reused"] > 80
     assert run.sources["ram"] > 0
+
+
+@pytest.mark.e2e
+def test_fan_out_reads_and_loads_its_prefix_once(tmp_path):
+    outcome = bench(
+        "fan-out --systems kvtier --branches 4 --repeats 1 --prompt-tokens 8192 --answer-len 2 "
+        "--branch-tokens 300 --prefill-speed 4000 --bytes-per-token 2048 --device 25MB "
+        "--ram 200MB --disk-size 500MB",
+        tmp_path,
+    )
+    assert outcome.exit_code == 0, outcome.exception
+    runs = load(tmp_path).runs
+    assert len(runs) == 4
+    for run in runs:
+        figures, tier = {f.name: f.value for f in run.figures}, run.case.split()[-1].lower()
+        assert run.sources[tier] == 8192 and figures["prompt tokens computed"] <= 4 * 300
+        assert figures["read from disk"] == (8192 * 2048 if tier == "disk" else 0)

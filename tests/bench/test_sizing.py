@@ -9,7 +9,7 @@ import pytest
 from kvtier.errors import UserError
 from kvtier.tools.bench.conversation import QUESTION_TOKENS
 from kvtier.tools.bench.facts import Pace, Shape
-from kvtier.tools.bench.options import Backlog, MultiRound, NoReuse, SlowDisk, Tiers
+from kvtier.tools.bench.options import Backlog, FanOut, MultiRound, NoReuse, SlowDisk, Tiers
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.workloads import backlog
 from kvtier.tools.bench.workloads.multi_round import schedules
@@ -91,7 +91,9 @@ def test_the_other_workloads_fit():
         assert plain.prompts * plain.repeats * tokens >= 2 * shape.device_tokens
         requests = backlog.size(Backlog(), set(), shape, pace).workload.requests()
         assert sum(0 < stored < tokens for _, tokens, stored in requests) >= 3
+        branching = sizing.fan_out(8, FanOut(), set(), shape, pace).workload
         for words in (
+            branching.prompt_tokens + branching.branch_tokens + branching.answer_len,
             plain.prompt_tokens + plain.answer_len,
             max(tokens for _, tokens, _ in requests),
             sizing.slow_disk(SlowDisk(), set(), shape, pace).workload.prompt_tokens,

@@ -126,6 +126,17 @@ def backlog(
 
 
 @_command
+def fan_out(workload: options.FanOut, setup: options.PacedSetup, command: Command | None) -> None:
+    """Time to first token of samples and subagents that branch from one cached prefix."""
+    from kvtier.tools.bench.workloads.fan_out import run, run_own
+
+    if command:
+        run_own(workload, setup, command)
+    else:
+        run(workload, setup)
+
+
+@_command
 def no_reuse(workload: options.NoReuse, setup: options.PacedSetup, command: Command | None) -> None:
     """Throughput when no prompt repeats, against an engine without a connector."""
     from kvtier.tools.bench.workloads.no_reuse import run, run_own

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from statistics import fmean
 
 import aiohttp
 import msgspec
@@ -11,6 +12,7 @@ from kvtier.tools.bench.results import Request
 
 
 class _Choice(Struct):
+    index: int = 0
     text: str | None = None
     finish_reason: str | None = None
 
@@ -60,14 +62,17 @@ class Client:
         return time.perf_counter() - self._start
 
     async def ask(
-        self, prompt: str, max_tokens: int = 1, *, measured: bool = True
+        self, prompt: str, max_tokens: int = 1, *, measured: bool = True, samples: int = 1
     ) -> tuple[Request, str]:
-        """The request's record and the answer's text. A failure is in the record, not raised."""
+        """The request's record and the answer's text. A failure is in the record, not raised.
+
+        With several `samples`, the time to first token is their mean, and the text is the first's.
+        """
         request, answer = Request(self.now(), measured=measured), ""
         self.requests.append(request)
         self._open += 1
         try:
-            answer = await self._stream(request, prompt, max_tokens)
+            answer = await self._stream(request, prompt, max_tokens, samples)
         except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError) as error:
             request.error = f"{type(error).__name__}: {error}"[:300]
             self._failed += 1
@@ -80,7 +85,7 @@ class Client:
         )
         return request, answer
 
-    async def _stream(self, request: Request, prompt: str, max_tokens: int) -> str:
+    async def _stream(self, request: Request, prompt: str, max_tokens: int, samples: int) -> str:
         body = {
             "model": self._model,
             "prompt": prompt,
@@ -90,7 +95,11 @@ class Client:
             "stream_options": {"include_usage": True},
             **self._fields,
         }
-        answer, finish_reason = "", None
+        if samples > 1:
+            body |= {"n": samples, "temperature": 1}  # vLLM refuses several greedy samples
+        answer = ""
+        first_tokens: dict[int, float] = {}
+        finish_reasons: dict[int, str | None] = dict.fromkeys(range(samples))
         async with self._http.post(self._url, json=body, allow_redirects=False) as response:
             if response.status != 200:
                 raise ValueError(f"HTTP {response.status} {await response.text(errors='replace')}")
@@ -101,15 +110,19 @@ class Client:
                 if event.error:
                     raise ValueError(event.error)
                 for choice in event.choices:
-                    if request.ttft is None and (choice.text or choice.finish_reason):
-                        request.ttft = self.now() - request.sent
-                    answer += choice.text or ""
-                    finish_reason = choice.finish_reason or finish_reason
+                    if choice.index not in first_tokens and (choice.text or choice.finish_reason):
+                        first_tokens[choice.index] = self.now() - request.sent
+                        request.ttft = fmean(first_tokens.values())
+                    if choice.index == 0:
+                        answer += choice.text or ""
+                    if choice.finish_reason:
+                        finish_reasons[choice.index] = choice.finish_reason
                 if usage := event.usage:
                     request.prompt_tokens = usage.prompt_tokens
                     request.output_tokens = usage.completion_tokens
                     if usage.prompt_tokens_details:
                         request.cached_tokens = usage.prompt_tokens_details.cached_tokens
-        if finish_reason in (None, "abort", "error"):
-            raise ValueError(f"the answer was cut short (finish_reason {finish_reason})")
+        for reason in finish_reasons.values():
+            if reason in (None, "abort", "error"):
+                raise ValueError(f"the answer was cut short (finish_reason {reason})")
         return answer

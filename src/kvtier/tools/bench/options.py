@@ -129,6 +129,15 @@ class Backlog:
 
 
 @dataclass
+class FanOut:
+    prompt_tokens: Annotated[int, Option(min=1, help="Tokens in the shared prefix.")] = 20_000
+    branches: Annotated[str, Option(help="Branches at once. 4,32 runs each in turn.")] = "4,32"
+    branch_tokens: Annotated[int, Option(min=1, help="New tokens after the prefix.")] = 500
+    answer_len: AnswerLen = 16
+    repeats: Repeats = 5
+
+
+@dataclass
 class NoReuse:
     prompt_tokens: PromptTokens = 10_000
     answer_len: AnswerLen = 16

@@ -12,7 +12,7 @@ from kvtier.tools.harness.processes import HOST, VLLM_ENV, BaseEngine, free_port
 from kvtier.tools.vllm_flags import CONNECTOR_FLAG
 
 # These describe the engine. Other KVTIER_* variables may name a production cache.
-_ENGINE_VARIABLES = ("KVTIER_WEIGHTS_ID", "KVTIER_COPY_PATH")
+_ENGINE_VARIABLES = ("KVTIER_WEIGHTS_ID", "KVTIER_COPY_PATH", "KVTIER_PREFILL_SPEED")
 # On a CPU, vLLM would compute on fewer cores with a connector than without.
 _SPARE_CORES = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 

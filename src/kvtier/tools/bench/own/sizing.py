@@ -12,7 +12,14 @@ from typing import Any, Generic, TypeVar
 from kvtier.errors import UserError
 from kvtier.tools.bench.conversation import QUESTION_TOKENS
 from kvtier.tools.bench.facts import Pace, Shape
-from kvtier.tools.bench.options import MultiRound, NoReuse, SlowDisk, Tiers, positive_numbers
+from kvtier.tools.bench.options import (
+    FanOut,
+    MultiRound,
+    NoReuse,
+    SlowDisk,
+    Tiers,
+    positive_numbers,
+)
 
 W = TypeVar("W")
 CHUNK_TOKENS = 256
@@ -110,7 +117,19 @@ def no_reuse(asked: NoReuse, given: Set[str], shape: Shape, pace: Pace) -> Sized
     sized = _fill(sized, given, prompts=max(prompts, sized.concurrency))
     requests = sized.prompts * sized.repeats
     seconds = requests * pace.seconds(sized.prompt_tokens, sized.answer_len) / shape.ranks
+    seconds += sized.prompts // 2 * pace.seconds(sized.prompt_tokens)
     return Sized(sized, seconds, _overflow_note(requests * tokens, shape, "--prompts"))
+
+
+def fan_out(cases: int, asked: FanOut, given: Set[str], shape: Shape, pace: Pace) -> Sized[FanOut]:
+    words = _prompt_words(asked.prompt_tokens + asked.branch_tokens, asked.answer_len, shape, pace)
+    sized = _fill(asked, given, branch_tokens=min(asked.branch_tokens, words // 40))
+    sized = _fill(sized, given, prompt_tokens=max(CHUNK_TOKENS, words - sized.branch_tokens))
+    words = sized.prompt_tokens + sized.branch_tokens
+    flags = {"prompt_tokens", "branch_tokens", "answer_len"} & given
+    _check_fits(words * pace.tokens_per_word + sized.answer_len, shape, flags)
+    # Each repeat waits about two seconds for stores and counters.
+    return Sized(sized, cases * sized.repeats * (pace.seconds(words, sized.answer_len) + 2))
 
 
 def slow_disk(asked: SlowDisk, given: Set[str], shape: Shape, pace: Pace) -> Sized[SlowDisk]:

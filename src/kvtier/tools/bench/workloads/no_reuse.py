@@ -9,10 +9,12 @@ from kvtier.tools.bench.options import NoReuse, PacedSetup
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
 from kvtier.tools.bench.own.session import OwnSession
-from kvtier.tools.bench.results import Run, summarise
+from kvtier.tools.bench.results import Run, first_token_times, summarise
 from kvtier.tools.bench.session import Session, finish
 from kvtier.tools.bench.systems import System, paced_engines
 from kvtier.tools.bench.text import fresh_text
+
+_QUIET_SECONDS = 0.2  # for the previous request's stores
 
 
 def run(workload: NoReuse, setup: PacedSetup) -> None:
@@ -43,4 +45,10 @@ async def _measure(workload: NoReuse, system: System, client: Client) -> AsyncIt
         tokens = await asyncio.gather(*map(tokens_served, prompts))
         speeds.append(sum(tokens) / (client.now() - start))
     figures = summarise("median throughput", speeds, unit="tokens/s", better="higher")
+    alone = []  # a queue would hide what a lookup adds
+    for _ in range(workload.prompts // 2):
+        await asyncio.sleep(_QUIET_SECONDS)
+        request, _ = await client.ask(fresh_text(workload.prompt_tokens))
+        alone.append(request)
+    figures += summarise("median time to first token, alone", first_token_times(alone))
     yield finish(system, client, figures, system.counters() - before)
