@@ -23,7 +23,7 @@ BLOCK_BYTES = 4096
 class ToyRequest:
     """Two chunks and a bit, in blocks of a chunk each."""
 
-    priority = output_tokens = 0
+    priority = output_tokens = fork = 0
     is_loading, shares_blocks = False, True
     tokens = prompt_tokens = 600
 

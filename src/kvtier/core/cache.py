@@ -11,6 +11,7 @@ from kvtier.core.requests.engine import Engine
 from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.requests.prefetch.promotion import Promotion
 from kvtier.core.requests.tickets import Tickets
+from kvtier.core.requests.trails import Trails
 from kvtier.core.requests.transfers.job import Worker
 from kvtier.core.requests.transfers.transfers import Transfers
 from kvtier.core.stats.removals import Removals
@@ -36,8 +37,9 @@ class Cache:
         storage.index.listen(stats)
         storage.index.listen(self._removals)
         self.planner = planner = Planner(storage)
-        self.tickets = Tickets(storage, planner, stats, chores, effects, config.timeout)
-        self.transfers = Transfers(storage, planner, stats, chores, effects, config.timeout)
+        self.trails = trails = Trails(storage)
+        self.tickets = Tickets(storage, planner, trails, stats, chores, effects, config.timeout)
+        self.transfers = Transfers(storage, planner, trails, stats, chores, effects, config.timeout)
         self.promotion = Promotion(storage, planner, stats)
         self.engines: dict[str, Engine] = {}
         self.workers: dict[int, Worker] = {}

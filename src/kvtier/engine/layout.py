@@ -25,6 +25,18 @@ class Pages(NamedTuple):
     size: int
 
     @classmethod
+    def runs_of(
+        cls, address: int, shape: Sequence[int], strides: Sequence[int], item: int, blocks: int
+    ) -> list["Pages"]:
+        """As `of`, but a block's parts may have padding between them, which is not copied."""
+        rows, rest = divmod(shape[0], blocks)
+        if rest or rows == 1:
+            return [cls.of(address, shape, strides, item, blocks)]
+        part = cls.of(address, shape, strides, item, shape[0])
+        stride = part.stride * rows
+        return [cls(address + row * part.stride, stride, part.size) for row in range(rows)]
+
+    @classmethod
     def of(
         cls, address: int, shape: Sequence[int], strides: Sequence[int], item: int, blocks: int
     ) -> "Pages":

@@ -13,10 +13,12 @@ class ChunkCopy(Struct, array_like=True, gc=False):
     blocks: list[int]
     parent: bytes | None = None  # the prefix hash before it
     transient: bool = False  # a hand-off's tail, of no use to anyone else
+    trail: int = 0  # for a window in an output that goes on: the chunks up to its end
 
     def key(self) -> protocol.ChunkKey:
-        blocks = len(self.blocks)
-        return protocol.ChunkKey(self.group, self.prefix_hash, blocks, self.parent, self.transient)
+        return protocol.ChunkKey(
+            self.group, self.prefix_hash, len(self.blocks), self.parent, self.transient, self.trail
+        )
 
 
 class Transfer(Struct):

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from kvtier.protocol.geometry import Group
 from kvtier.protocol.keys import HASH_BYTES, SHARD_ID_BYTES
 
-VERSION = 3
+VERSION = 4
 MAX_FRAME_BYTES = 8 << 20
 MAX_CHUNKS = 1 << 15  # chunks of one shard in one call
 MAX_OPEN = 1 << 14  # tickets, or transfers, on one connection
@@ -46,6 +46,7 @@ class SchedulerHello(Message):
     groups: Annotated[tuple[Group, ...], Meta(max_length=MAX_GROUPS)]
     shards: Annotated[int, Meta(ge=1, le=MAX_SHARDS)]  # those that connect to this server
     wants_removals: bool = False
+    machines: Annotated[int, Meta(ge=1, le=MAX_SHARDS)] = 1  # each with a server for its shards
 
 
 class Lookup(Message):
@@ -118,6 +119,7 @@ class ChunkKey(Struct, array_like=True, gc=False):
     blocks: Count  # how many the worker will copy: a slot of another size would be overrun
     parent: PrefixHash | None = None  # the prefix hash before it
     transient: bool = False  # a hand-off's tail, of no use to anyone else
+    trail: Count = 0  # for a window in an output that goes on: the chunks up to its end
 
 
 class Transfer(Message):
@@ -194,6 +196,9 @@ class LookupResult(Message):
     stored: int = 0  # the leading chunks that need no store
     waits: list[Wait] = []  # for the longer hits that are worth weighing; the last is the whole
     tiers: bytes = b""  # where each chunk was when it was first seen
+    # With windows or recurrent state:
+    shared: int = 0  # where the prefix parts from those of others
+    ends: list[int] | None = None  # all hits that it has windows for, if other machines must agree
 
     @property
     def wait(self) -> float:

@@ -5,12 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+from vllm.v1 import kv_cache_interface
+
+# From 0.35, a spec has only the layout. Which blocks are kept is in its manager's config.
+HAS_MANAGER_CONFIGS = hasattr(kv_cache_interface, "ManagerConfig")
 
 
 def must_compute_all(request: Any) -> bool:
     """Prompt log-probabilities and pooling need every token's output, which KV does not hold."""
-    name = "skip_reading_external_kv"  # from 0.35
-    return bool(getattr(request, name if hasattr(request, name) else "skip_reading_prefix_cache"))
+    if hasattr(request, "skip_reading_external_kv"):  # from 0.35
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
 
 
 def tokens_on_device(manager: Any, request: Any) -> int:
@@ -23,24 +28,22 @@ def tokens_on_device(manager: Any, request: Any) -> int:
     return int(manager.coordinator.find_longest_cache_hit(request.block_hashes, longest)[1])
 
 
-def keep_windows_at(request: Any, end: int) -> None:
-    """vLLM caches windows and recurrent state only where a prompt ends or prompts part.
-
-    Without this, the next request with the same prefix would find none, and load its own copy.
-    """
-    request.shared_prefix_boundary = max(request.shared_prefix_boundary, end)
-
-
 def layer_specs(group: Any) -> dict[str, Any]:
-    if hasattr(group, "kv_cache_specs"):  # from 0.35
+    if HAS_MANAGER_CONFIGS:
         return dict(group.kv_cache_specs)
-    by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
-    return {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
+    spec = group.kv_cache_spec
+    if isinstance(spec, kv_cache_interface.UniformTypeKVCacheSpecs):
+        return {name: spec.kv_cache_specs[name] for name in group.layer_names}
+    return dict.fromkeys(group.layer_names, spec)
+
+
+def replay_tokens(group: Any) -> int:
+    return int((group if HAS_MANAGER_CONFIGS else group.kv_cache_spec).prefix_replay_tokens)
 
 
 def saves_recurrent_state(cache_config: Any) -> bool:
-    mode = getattr(cache_config, "mamba_cache_mode", "align")  # until 0.34
-    return bool(cache_config.enable_prefix_caching and mode == "align")
+    aligns = HAS_MANAGER_CONFIGS or cache_config.mamba_cache_mode == "align"
+    return bool(cache_config.enable_prefix_caching and aligns)
 
 
 def shorten_prompt(request: Any, by: int, hash_tokens: int, vllm_config: Any) -> None:

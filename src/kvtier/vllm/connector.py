@@ -133,7 +133,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        support.check_placement(self._vllm_config)
+        support.check_groups(self._kv_cache_config)
         if hasattr(self, "_worker"):
             self._worker.close()
         self._worker = WorkerSide(

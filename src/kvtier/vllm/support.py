@@ -1,39 +1,56 @@
 """Which engines and requests kvtier can serve exactly. Other engines are refused at start."""
 
+import os
 from typing import Any
-
-from vllm.distributed import parallel_state
 
 from kvtier.errors import UserError
 from kvtier.protocol.geometry import Group
-from kvtier.vllm import compat
+from kvtier.vllm import compat, kinds
 
-_SPANS_MACHINES = (
-    "kvtier cannot serve one engine that spans machines, because all its ranks map one pool. "
-    "Keep each engine on one machine, and share between machines with --remote."
-)
+_SCATTERED_LAYOUTS = ("LHBNC", "BHLNC")  # a block's heads lie apart
 
 
 def check_engine(vllm_config: Any) -> None:
-    parallel = vllm_config.parallel_config
-    if parallel.nnodes_within_dp > 1:
-        raise UserError(_SPANS_MACHINES)
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise UserError("kvtier does not support context parallelism: use tensor parallelism")
-    if parallel.distributed_executor_backend == "external_launcher":
-        raise UserError("kvtier needs one scheduler for all ranks: do not use external_launcher")
-    if parallel.enable_elastic_ep:
-        raise UserError("kvtier's copies could break graph capture: drop --enable-elastic-ep")
+    """All that the config shows, so it can be called before the weights are loaded."""
+    _check_parallelism(vllm_config.parallel_config)
+    _check_model(vllm_config)
     if vllm_config.aux_output_config.enabled:
         raise UserError("kvtier keeps no expert routing: drop --enable-return-routed-experts")
+    if vllm_config.attention_config.hisparse_config is not None:
+        raise UserError(kinds.IS_ON_THE_HOST)
+    layout = os.environ.get("VLLM_KV_CACHE_LAYOUT")
+    heads = vllm_config.model_config.get_num_kv_heads(vllm_config.parallel_config)
+    if layout in _SCATTERED_LAYOUTS and heads > 1:
+        raise UserError(f"kvtier cannot copy KV laid out as {layout}: unset VLLM_KV_CACHE_LAYOUT")
 
 
-def check_placement(vllm_config: Any) -> None:
-    """Only the workers know where Ray has put them. All of them must call this."""
-    if vllm_config.parallel_config.distributed_executor_backend == "ray":
-        for ranks in (parallel_state.get_tp_group(), parallel_state.get_pp_group()):
-            if not all(parallel_state.in_the_same_node_as(ranks.cpu_group)):
-                raise UserError(_SPANS_MACHINES)
+def _check_parallelism(parallel: Any) -> None:
+    if parallel.prefill_context_parallel_size > 1:
+        raise UserError(
+            "kvtier does not support prefill context parallelism: "
+            "drop --prefill-context-parallel-size, and raise --tensor-parallel-size instead"
+        )
+    if parallel.distributed_executor_backend == "external_launcher":
+        raise UserError(
+            "kvtier needs one scheduler for all ranks: use --distributed-executor-backend mp"
+        )
+    if parallel.enable_elastic_ep:
+        raise UserError("kvtier's copies could break graph capture: drop --enable-elastic-ep")
+
+
+def _check_model(vllm_config: Any) -> None:
+    model = vllm_config.model_config
+    if model.architecture in kinds.PREFIX_LM_ARCHITECTURES:
+        raise UserError(kinds.LOOKS_AHEAD)
+    if model.attn_type in ("encoder", "encoder_only", "encoder_decoder"):
+        raise UserError(kinds.HAS_NO_KV)
+    if model.rswa_window is not None:
+        raise UserError(kinds.HAS_GAPS)
+    if model.hf_text_config.to_dict().get("param_sink_number"):
+        raise UserError(kinds.HAS_SINKS)
+    is_recurrent = model.is_hybrid or model.is_attention_free
+    if is_recurrent and not compat.saves_recurrent_state(vllm_config.cache_config):
+        raise UserError(kinds.SAVES_NO_STATE)
 
 
 def is_cacheable(vllm_config: Any, request: Any) -> bool:
@@ -49,33 +66,29 @@ def is_cacheable(vllm_config: Any, request: Any) -> bool:
     return bool(vllm_config.cache_config.enable_prefix_caching or keeps_media)
 
 
+def check_groups(kv_cache_config: Any) -> None:
+    """What only the loaded model shows. A pipeline stage sees its own layers alone."""
+    for group in kv_cache_config.kv_cache_groups:
+        for spec in compat.layer_specs(group).values():
+            kinds.check_spec(spec)
+        if compat.HAS_MANAGER_CONFIGS:
+            name = group.manager_cls.__name__
+            if name in kinds.REFUSED:
+                raise UserError(kinds.REFUSED[name])
+            kinds.check_fields(group.manager_config.params)
+        if group.host_resident or not group.enable_kv_transfer:
+            raise UserError(kinds.IS_ON_THE_HOST)
+
+
 def groups_of(vllm_config: Any, kv_cache_config: Any, manager: Any) -> tuple[Group, ...]:
+    """One for each of vLLM's groups."""
+    check_groups(kv_cache_config)
+    cacheable = kv_cache_config.prefix_cacheable_group_ids
+    if not cacheable:
+        raise UserError(kinds.HAS_NO_KV)
     managers = manager.coordinator.single_type_managers
-    if not managers:
-        raise UserError("This model keeps no KV for kvtier to cache: run it without the connector")
-    specs = [s for g in kv_cache_config.kv_cache_groups for s in compat.layer_specs(g).values()]
-    if any(getattr(spec, "non_causal", False) for spec in specs):
-        raise UserError("This model's KV depends on later tokens: run it without the connector")
-    cacheable = set(kv_cache_config.prefix_cacheable_group_ids)
-    cacheable -= set(kv_cache_config.host_group_ids)
-    return tuple(_group(vllm_config, each, n in cacheable) for n, each in enumerate(managers))
-
-
-def _group(vllm_config: Any, manager: Any, cacheable: bool) -> Group:
-    kind = type(manager).__name__  # a subclass keeps other blocks than its parent does
-    if kind == "MambaManager" and not compat.saves_recurrent_state(vllm_config.cache_config):
-        raise UserError(
-            "vLLM saves no recurrent state with these flags, so kvtier could restore none. "
-            "Add --enable-prefix-caching, and leave the Mamba cache mode at align."
-        )
-    if kind == "MambaManager" and cacheable:
-        return Group(manager.block_size, window=1, recurrent=True)
-    if kind == "FullAttentionManager" and cacheable:
-        return Group(manager.block_size)
-    if kind == "SlidingWindowManager" and cacheable:
-        far = 1 << 30
-        return Group(manager.block_size, window=max(1, far - manager.get_num_skipped_tokens(far)))
-    raise UserError(
-        f"kvtier cannot restore this model's KV of the kind {kind.removesuffix('Manager')}. "
-        "Try --disable-hybrid-kv-cache-manager, or run the model without the connector."
-    )
+    groups = tuple(kinds.group_of(each, n in cacheable) for n, each in enumerate(managers))
+    is_recurrent = any(group.recurrent for group in groups)
+    if is_recurrent and not compat.saves_recurrent_state(vllm_config.cache_config):
+        raise UserError(kinds.SAVES_NO_STATE)
+    return groups

@@ -1,8 +1,10 @@
 """The entries of RAM or of the disks, as a forest of prefixes."""
 
 from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable
 
-from kvtier.core.eviction.base import Ranking
+from kvtier.core.eviction.base import Ranking, Visit, any_tail
 from kvtier.core.index.entry import Entry
 
 
@@ -15,6 +17,7 @@ class Forest(ABC):
         self.used = 0
         self.padded = 0  # the same in whole pages
         self.chunks = 0
+        self._passed: OrderedDict[Entry, Visit] = OrderedDict()  # until their next use
 
     @abstractmethod
     def mask(self, entry: Entry) -> int: ...
@@ -25,6 +28,19 @@ class Forest(ABC):
 
     def is_tail(self, entry: Entry) -> bool:
         return bool(self.mask(entry)) and not self._count_child(entry, 0)
+
+    def victim(self, now: float, evictable: Callable[[Entry], bool] = any_tail) -> Entry | None:
+        while self._passed:
+            leaf, visit = next(iter(self._passed.items()))
+            if leaf.visit is visit and not leaf.is_held and evictable(leaf):
+                return leaf
+            del self._passed[leaf]
+        return self.ranking.worst(now, evictable)
+
+    def evict_first(self, leaf: Entry) -> None:
+        """Windows that their conversation has left behind."""
+        if self.mask(leaf):
+            self._passed[leaf] = leaf.visit
 
     def add(self, entry: Entry, mask: int) -> None:
         """Call after the entry's mask has changed, as for `remove`."""
@@ -41,6 +57,7 @@ class Forest(ABC):
         self.chunks -= mask.bit_count()
         if self.mask(entry):
             return
+        self._passed.pop(entry, None)
         if not (entry.is_held or self._count_child(entry, 0)):
             self.ranking.discard(entry)
         if entry.parent is not None and not self._count_child(entry.parent, -1):

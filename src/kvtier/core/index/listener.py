@@ -16,6 +16,7 @@ class Reason(StrEnum):
     CHEAPER = "cheaper to recompute"
     CHECKSUM = "failed its checksum"
     NAMESPACE = "another namespace"
+    NO_CHECKPOINT = "no checkpoint"
 
 
 class IndexListener:

@@ -23,6 +23,10 @@ class Engine:
         troubled = (worker for worker in self.workers.values() if worker.trouble)
         return next((f"shard {worker.shard}: {worker.trouble}" for worker in troubled), "")
 
+    @property
+    def has_other_machines(self) -> bool:
+        return self.hello is not None and self.hello.machines > 1
+
     def reshape(self, chunk_size: int, index: Index) -> None:
         self.shape = None
         if self.hello is None:

@@ -144,6 +144,9 @@ class Lookups:
             waits,
             ticket.tiers,
         )
+        if match.shape.windows:
+            result.shared = match.shared
+            result.ends = match.ends() if ticket.engine.has_other_machines else None
         if result != ticket.result:
             self._send(ticket, result)
         ticket.hit_tokens = match.tokens(match.hit) if match.hit > match.start else 0
@@ -172,9 +175,14 @@ class Lookups:
     def _why_no_more(self, ticket: Ticket, match: PrefixMatch) -> Reason:
         if match.hit >= match.limit:
             return Reason.NEVER_STORED
-        reason = self._stats.why_gone(ticket.lookup.prefix_hashes[match.hit])
-        is_late = ticket.lookup.awaits or ticket.shed
-        return reason or (Reason.LATE if is_late else Reason.NEVER_STORED)
+        hashes, why_gone = ticket.lookup.prefix_hashes, self._stats.why_gone
+        shared = min(match.shared, match.limit) if match.shape.windows else 0
+        lacks_windows = shared > match.hit
+        if reason := why_gone(hashes[shared - 1 if lacks_windows else match.hit]):
+            return reason
+        if ticket.lookup.awaits or ticket.shed:
+            return Reason.LATE
+        return Reason.NO_CHECKPOINT if lacks_windows else Reason.NEVER_STORED
 
     # After it.
 
@@ -185,7 +193,8 @@ class Lookups:
         hashes, per = lookup.prefix_hashes[:count], shape.geometry.chunk_tokens
         ticket.visit = self._storage.index.policy.visit(hashes, shape.position_bytes, now)
         used = match.positions[:count]
-        used += filter(None, [match.windows[at] for at in shape.needed_windows(count * per)])
+        if shape.windows:
+            used += self._visit_windows(match, count)
         for entry in used:
             entry.visit = ticket.visit
         if hashes and not lookup.awaits:
@@ -198,6 +207,16 @@ class Lookups:
         if lookup.offers:
             self.handoffs.begin(ticket.engine.id, lookup, match)
         self._storage.refill(used, now)
+
+    def _visit_windows(self, match: PrefixMatch, count: int) -> list[Entry]:
+        """Gives those that the request uses. Those that it has passed are evicted first."""
+        index, shape = self._storage.index, match.shape
+        for leaf in match.passed_windows():
+            index.ram.evict_first(leaf)
+            index.disk.evict_first(leaf)
+        ends = {min(match.hit, count), count}
+        used = {at for end in ends for at in range(shape.geometry.first_window(end), end)}
+        return list(filter(None, [match.windows[at] for at in sorted(used)]))
 
     def _plan(self, ticket: Ticket, match: PrefixMatch) -> None:
         """Queue what a load would need."""

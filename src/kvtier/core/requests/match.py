@@ -65,6 +65,32 @@ class PrefixMatch:
             hit -= 1
         return hit
 
+    def ends(self) -> list[int]:
+        """All hits up to the longest that have their windows."""
+        hits = range(self.start + 1, self.hit + 1)
+        return [hit for hit in hits if self._window_level(hit) <= REMOTE]
+
+    @cached_property
+    def shared(self) -> int:
+        """How far others are known to have come along this prefix."""
+        run = self._run(self.start, REMOTE) if self.shape.full.shards else 0
+        for at in reversed(range(run, len(self.positions))):
+            if self.positions[at].branches:
+                return at + 1
+        return run
+
+    def passed_windows(self) -> list[Entry]:
+        """The leaves before those of the hit, except where prefixes part."""
+        first_window = self.shape.geometry.first_window
+        passed, needed_from = [], first_window(self.hit)
+        for at in reversed(range(self.hit)):
+            if self.positions[at].branches:
+                needed_from = first_window(at + 1)
+            leaf = self.windows[at]
+            if leaf is not None and at < needed_from:
+                passed.append(leaf)
+        return passed
+
     def splits(self) -> list[int]:
         """The hits among which the best to load is: the whole, and those before a slower tier."""
         ends, at, previous = [], self.start, REMOTE

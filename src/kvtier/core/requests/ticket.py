@@ -42,6 +42,8 @@ class Ticket:
         self.positions: list[Entry] = []
         self.hold: Hold | None = None  # on the positions
         self.window_holds: list[Hold] = []
+        self.path_hold: Hold | None = None  # on the positions, where they have no chunks
+        self.trail: dict[Entry, int] = {}  # see `Trails`
         self.plan: PrefetchPlan | None = None
         self.cold: dict[Entry, int] = {}  # needed, and not in RAM at arrival
         self.fetched: dict[Entry, int] = {}  # read for it, and not yet loaded

@@ -12,6 +12,7 @@ from kvtier.core.requests.lookups import Lookups
 from kvtier.core.requests.match import Steps
 from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.requests.ticket import Ticket, TicketState
+from kvtier.core.requests.trails import Trails
 from kvtier.core.stats.stats import Stats
 from kvtier.core.tiers.storage import Storage
 from kvtier.protocol import MAX_OPEN, Close, Lookup, NoNews, ProtocolError, Refresh, Started
@@ -26,6 +27,7 @@ class Tickets:
         self,
         storage: Storage,
         planner: Planner,
+        trails: Trails,
         stats: Stats,
         chores: Chores,
         effects: Effects,
@@ -39,6 +41,7 @@ class Tickets:
         storage.index.listen(self._changes)
         self._storage = storage
         self._planner = planner
+        self._trails = trails
         self._stats = stats
         self._chores = chores
         self._effects = effects
@@ -98,6 +101,9 @@ class Tickets:
         if ticket.state in (TicketState.UNANSWERED, TicketState.PROBING) and ticket.lookup.awaits:
             ticket.beyond_hit = Reason.LATE
         ticket.count_tokens(started, self._stats, now)
+        if engine.shape and not engine.shape.full.shards and ticket.path_hold is None:
+            # Only these empty entries can link its windows to those of requests that part from it.
+            ticket.path_hold = self._storage.holds.keep(self, ticket.positions)
         self.lookups.release(ticket)
         self._end_handoff(ticket.lookup.awaits)
 
@@ -152,6 +158,9 @@ class Tickets:
         self.count -= 1
         self.lookups.release(ticket)
         lookup, shape = ticket.lookup, ticket.engine.shape
+        self._trails.settle(ticket, lookup.prompt_tokens + close.output_tokens - 1, now)
+        if ticket.path_hold is not None:
+            self._storage.holds.release(ticket.path_hold)
         self._end_handoff(lookup.awaits)
         if close.completed:
             self._seal(lookup.offers, now)

@@ -14,7 +14,10 @@ class Removals(IndexListener):
         self._unsent: list[bytes] = []
 
     def removed(self, entry: Entry, mask: int, level: int, reason: Reason) -> None:
-        if self.subscribers and level != REMOTE and mask & ~(entry.ram | entry.disk):
+        if not self.subscribers or level == REMOTE or not mask & ~(entry.ram | entry.disk):
+            return
+        position = entry.position
+        if position is entry or not (position.ram or position.disk):  # windows come and go
             self._unsent.append(entry.prefix_hash)
 
     def send(self) -> None:

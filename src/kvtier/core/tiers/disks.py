@@ -94,7 +94,7 @@ class Disks:
         visit = chunk.entry.visit
         # Past the quota by more than a write could cause, it is trimmed in slices instead.
         while self.used <= self._index.disk.capacity and size <= quota < self.used + size:
-            victim = self._index.disk.ranking.worst(now, lambda tail: tail.visit is not visit)
+            victim = self._index.disk.victim(now, lambda tail: tail.visit is not visit)
             if victim is None:
                 break
             self._evict(victim)
@@ -145,7 +145,7 @@ class Disks:
         if any(len(disk.deletions) >= _MOST_UNDELETED for disk in self.tiers):
             return False
         for _ in range(_PER_SLICE):
-            victim = self._index.disk.ranking.worst(now)
+            victim = self._index.disk.victim(now)
             if victim is None or self.used <= self._index.disk.capacity:
                 return False
             self._evict(victim)

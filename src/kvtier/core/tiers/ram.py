@@ -95,7 +95,7 @@ class Ram:
 
     def _evict(self, now: float, store: Hold | None) -> bool:
         index = self._index
-        victim = index.ram.ranking.worst(now) or index.last_resort.victim(store)
+        victim = index.ram.victim(now) or index.last_resort.victim(store)
         if victim is None:
             return False
         self.evictions += victim.idle.bit_count()

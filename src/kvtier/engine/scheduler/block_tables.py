@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from kvtier.engine.scheduler.interfaces import BlockTables
 from kvtier.engine.transfer import ChunkCopy
 from kvtier.protocol import SKIP
-from kvtier.protocol.geometry import Geometry
+from kvtier.protocol.geometry import Geometry, Group
 
-NULL_BLOCK = 0  # in a table, where a window has moved on
+NULL_BLOCK = 0  # in a table, for tokens that the group will not read
 SavedState = tuple[int, int, int]  # a group, its block with recurrent state, and after which token
 
 
@@ -18,41 +18,37 @@ def to_load(
     """Fills every block that the engine has allocated for the tokens from `start` to `end`."""
     chunks = []
     for position in range(start // geometry.chunk_tokens, math.ceil(end / geometry.chunk_tokens)):
-        for number, group in enumerate(geometry.groups):
+        for number, group in _stored(geometry):
             first = max(start, geometry.first_token(group, end)) // group.block_tokens
             places = geometry.blocks(group, position, end)
             if places.stop > first:
                 blocks = [tables[number][place] if place >= first else SKIP for place in places]
+                blocks = [SKIP if block == NULL_BLOCK else block for block in blocks]
                 chunks.append(_chunk(geometry, number, prefix_hashes, position, blocks))
     return chunks
 
 
 def to_store(
-    geometry: Geometry, prefix_hashes: list[bytes], tables: BlockTables, positions: Iterable[int]
+    geometry: Geometry,
+    prefix_hashes: list[bytes],
+    tables: BlockTables,
+    places: Iterable[tuple[int, int]],
 ) -> list[ChunkCopy]:
-    """Whole chunks of attention groups. The engine itself says where recurrent state is saved."""
+    """The whole chunks of these positions and attention groups, where the device has them."""
     chunks = []
-    for position in positions:
+    for position, number in places:
         end = (position + 1) * geometry.chunk_tokens
-        for number, group in enumerate(geometry.groups):
-            if group.recurrent:
-                continue
-            blocks = _blocks_for_hit(geometry, number, tables, position, end)
-            if blocks is not None:
-                chunks.append(_chunk(geometry, number, prefix_hashes, position, blocks))
+        blocks = _blocks_for_hit(geometry, number, tables, position, end)
+        if blocks is not None:
+            chunks.append(_chunk(geometry, number, prefix_hashes, position, blocks))
     return chunks
 
 
-def saved_states(
-    geometry: Geometry, prefix_hashes: list[bytes], saved: Iterable[SavedState]
-) -> list[ChunkCopy]:
-    """Those that end a chunk whose prefix hash is known."""
-    chunks = []
-    for group, block, end in saved:
-        count, rest = divmod(end, geometry.chunk_tokens)
-        if rest == 0 and 0 < count <= len(prefix_hashes):
-            chunks.append(_chunk(geometry, group, prefix_hashes, count - 1, [block]))
-    return chunks
+def saved_state(
+    geometry: Geometry, prefix_hashes: list[bytes], group: int, block: int, count: int
+) -> ChunkCopy:
+    """Recurrent state after so many chunks. Only the engine can say which block has it."""
+    return _chunk(geometry, group, prefix_hashes, count - 1, [block])
 
 
 def tail(
@@ -61,13 +57,17 @@ def tail(
     """The last chunk of a hand-off of `end` tokens, in every group."""
     chunks = []
     position = len(prefix_hashes) - 1
-    for number in range(len(geometry.groups)):
+    for number, _ in _stored(geometry):
         blocks = _blocks_for_hit(geometry, number, tables, position, end)
         if blocks is not None:
             chunk = _chunk(geometry, number, prefix_hashes, position, blocks)
             chunk.transient = True
             chunks.append(chunk)
     return chunks
+
+
+def _stored(geometry: Geometry) -> list[tuple[int, Group]]:
+    return [(number, group) for number, group in enumerate(geometry.groups) if not group.rebuilt]
 
 
 def _blocks_for_hit(

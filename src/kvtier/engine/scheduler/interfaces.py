@@ -21,6 +21,7 @@ class EngineRequest(Protocol):
 
     id: str
     priority: int
+    fork: int  # the token at which the engine's own cache has seen others part from it, or 0
     native: Any  # the engine's own object, which only the engine's package reads
 
     @property

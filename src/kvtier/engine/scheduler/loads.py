@@ -106,7 +106,7 @@ class Loads:
         if state.handoff.role is not HandoffRole.NONE:
             return False
         tokens, geometry = state.request.tokens, self._session.geometry
-        size, block = geometry.chunk_tokens, geometry.groups[0].block_tokens
+        size, block = geometry.chunk_tokens, geometry.block_tokens
         return min(tokens // size * size, (tokens - 1) // block * block) <= on_device
 
     def _follow(self, state: RequestState, on_device: int) -> bool:
@@ -136,7 +136,7 @@ class Loads:
         if state.ticket.result is None or not load.is_repeat:
             session.pause_for_reply(state)
         load.is_repeat = state.ticket.result is not None
-        if not session.geometry.all_full_attention:
+        if session.geometry.has_windows:
             self._stop_at_fork(state, on_device)
             self._pass_fork_without_hit(state, on_device)
         return state.ticket.result
@@ -182,7 +182,7 @@ class Loads:
             return False
         if state.load.fork is ForkStatus.STOPPING and on_device >= ticket.lookup.limit:
             return True
-        counted_on = ticket.result.floor if geometry.all_full_attention else ticket.lookup.start
+        counted_on = ticket.lookup.start if geometry.has_windows else ticket.result.floor
         return on_device // geometry.chunk_tokens < counted_on
 
     def _tokens_in(self, state: RequestState, chunks: int) -> int:

@@ -77,7 +77,7 @@ class ServerSession:
         if limit is not None:
             lookup.limit = limit
         self._ask(ticket, lookup)
-        if not self.geometry.all_full_attention:
+        if self.geometry.has_windows:
             self.forks.add(state.request.id, lookup.prefix_hashes)
 
     def refresh(self, state: RequestState, on_device: int) -> None:
@@ -101,11 +101,11 @@ class ServerSession:
         self._pauses.pause(wait, lambda: ticket.reply is not Reply.DUE or not self.usable)
         ticket.reply = Reply.NONE_DUE
 
-    def report_start(self, state: RequestState, tokens: dict[Source, int]) -> None:
+    def report_start(self, state: RequestState, tokens: dict[Source, int], declined: int) -> None:
         ticket = state.ticket
         ticket.asked_tokens = 0
         if ticket.number in self._open:
-            self._client.send(protocol.Started(ticket.number, tokens, state.load.declined))
+            self._client.send(protocol.Started(ticket.number, tokens, declined))
 
     def report_stall(self, seconds: float) -> None:
         self._client.send(protocol.Stalled(seconds))
@@ -203,7 +203,7 @@ def _lookup_for(state: RequestState, geometry: Geometry, on_device: int) -> prot
     )
     if lookup.prefix_hashes:
         lookup.fingerprint = request.fingerprint()
-    if not geometry.all_full_attention:
+    if geometry.has_windows or geometry.has_rebuilt:
         # The engine must compute the last token. Only full attention can go on within a chunk.
         lookup.limit -= 1
     if _is_handing_off(state) and len(lookup.prefix_hashes) < most_chunks:

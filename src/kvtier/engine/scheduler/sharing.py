@@ -82,7 +82,7 @@ class Leaders:
 
     def _is_worth_it(self, leader: _Leader, shared: int, on_device: int) -> bool:
         geometry, whole = leader.plan.geometry, len(leader.prefix_hashes)
-        if not geometry.all_full_attention:  # the leader loads windows only for its own end
+        if geometry.has_windows:  # the leader loads windows only for its own end
             return shared == whole
         if 2 * shared >= whole or leader.reads_due is None:
             return True

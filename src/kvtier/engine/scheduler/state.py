@@ -143,7 +143,8 @@ class StoreState:
 
     ordered_to: int = 0  # tokens whose whole chunks need no further store
     backfill_to: int = 0  # but of this many the server may lack some
-    opening: int = 0  # the ticket's opening for which those two hold
+    windows_to: int = 0  # chunks whose windows need no further store
+    opening: int = 0  # the ticket's opening for which those three hold
     tail: TailStatus = TailStatus.UNSTORED  # of a prefiller's hand-off
     pending: int = 0  # stores that a worker has yet to report
     held_blocks: list[int] = field(default_factory=list)  # from its end until its last store's

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kvtier.engine.scheduler import block_tables
 from kvtier.engine.scheduler.block_tables import NULL_BLOCK, SavedState
+from kvtier.engine.scheduler.checkpoints import Checkpoints
 from kvtier.engine.scheduler.interfaces import CacheEvents, DeviceBlocks
 from kvtier.engine.scheduler.session import ServerSession
 from kvtier.engine.scheduler.state import Access, Phase, RequestState, TailStatus
@@ -39,9 +40,12 @@ class Stores:
         """Whether a store holds blocks that its request has given up."""
         return any(store.state.phase is not Phase.RUNNING for store in self.pending.values())
 
-    def request_started(self, state: RequestState, cached: int) -> None:
-        """The server may lack some of what the request found cached."""
-        state.store.ordered_to = state.store.backfill_to = cached
+    def request_started(self, state: RequestState, cached: int, loaded: bool) -> None:
+        """The server may lack some of what the request found cached, unless it was `loaded`."""
+        store = state.store
+        store.ordered_to = store.backfill_to = cached
+        store.windows_to = cached // self._session.geometry.chunk_tokens if loaded else 0
+        store.opening = state.ticket.openings
 
     def order(self, state: RequestState, computed: int, saved: Sequence[SavedState] = ()) -> None:
         """Store what is new among the first `computed` tokens."""
@@ -50,20 +54,26 @@ class Stores:
             return
         if store.opening != ticket.openings:  # a new server may lack all that came before
             store.opening = ticket.openings
-            store.backfill_to = store.ordered_to
+            store.backfill_to, store.windows_to = store.ordered_to, 0
         size = geometry.chunk_tokens
         has_new_chunk = computed // size > store.ordered_to // size
         backfill_due = store.backfill_to > 0 and ticket.result is not None
+        windows_due = geometry.has_windows and computed // size > store.windows_to
         tail_due = _is_tail_due(state, computed)
-        if not (has_new_chunk or backfill_due or tail_due or saved):
+        if not (has_new_chunk or backfill_due or windows_due or tail_due or saved):
             return
 
         most_chunks = MAX_CHUNKS // len(geometry.groups) - 2
         prefix_hashes = ticket.hasher.prefix_hashes(min(computed, most_chunks * size))
         positions = _take_positions(state, len(prefix_hashes), size)
         tables = state.request.block_tables()
-        chunks = block_tables.to_store(geometry, prefix_hashes, tables, positions)
-        chunks += block_tables.saved_states(geometry, prefix_hashes, saved)
+        places = itertools.product(positions, geometry.full_groups)
+        chunks = block_tables.to_store(geometry, prefix_hashes, tables, places)
+        if geometry.has_windows:
+            checkpoints = Checkpoints(state, geometry)
+            chunks += checkpoints.windows(prefix_hashes, tables, store.windows_to)
+            chunks += checkpoints.states(prefix_hashes, saved)
+            store.windows_to = len(prefix_hashes)
         if tail_due:
             lookup = ticket.lookup
             chunks += block_tables.tail(geometry, lookup.prefix_hashes, tables, lookup.tail_end)

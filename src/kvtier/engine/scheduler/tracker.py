@@ -75,19 +75,21 @@ class RequestTracker:
     def begin_step(self) -> None:
         self.session.poll(expecting=bool(self.stores.pending))
 
-    def start(self, state: RequestState, cached: int, on_device: int) -> None:
+    def start(self, state: RequestState, cached: int, on_device: int, replayed: int = 0) -> None:
         """It computes its first step, or the first since it was preempted, after `cached` tokens.
 
-        `on_device` of those were the device's own hit.
+        `on_device` of those were the device's own hit. It computes `replayed` tokens of its hit
+        again, for the groups that are rebuilt.
         """
+        loaded = state.load.status is LoadStatus.TRIED and cached > on_device
         tokens: dict[Source, int] = {}
         if state.phase is Phase.WAITING:
             tokens = _sources(state, cached, on_device)
         self._prompt_tokens.update(tokens)
         state.phase = Phase.RUNNING
-        self.session.report_start(state, tokens)
+        self.session.report_start(state, tokens, state.load.declined + replayed)
         self.loads.request_started(state)
-        self.stores.request_started(state, cached)
+        self.stores.request_started(state, cached, loaded)
 
     def compute(self, state: RequestState, computed: int, saved: Sequence[SavedState] = ()) -> None:
         """After this step it has KV for `computed` tokens."""

@@ -14,9 +14,8 @@ def is_decoder(request: Any) -> bool:
     return bool((request.kv_transfer_params or {}).get("do_remote_prefill"))
 
 
-def of_request(request: Any, left_to_decoder: int) -> Handoff:
+def of_request(request: Any, end: int) -> Handoff:
     params = request.kv_transfer_params or {}
-    end = request.num_prompt_tokens - left_to_decoder
     if end < 1 or request.prompt_embeds is not None:
         return Handoff()
     if params.get("do_remote_decode"):

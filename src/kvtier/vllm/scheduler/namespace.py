@@ -21,7 +21,7 @@ _MULTIMODAL = (
 _CACHE = ("cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "kv_sharing_fast_prefill")
 
 
-def of_engine(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
+def of_engine(vllm_config: Any, weights_id: str | None, replay: int) -> dict[str, str]:
     model, cache = vllm_config.model_config, vllm_config.cache_config
     parallel, multimodal = vllm_config.parallel_config, model.multimodal_config
     fields = {
@@ -29,13 +29,13 @@ def of_engine(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
         "weights": weights_id or _weights(model, vllm_config.load_config),
         "model_config": _architecture(model),
         "dtype": model.dtype,
-        "quantization": [model.quantization, getattr(model, "quantization_config", None)],
+        "quantization": [model.quantization, model.quantization_config],
         "sliding_window": model.get_sliding_window(),
         "hash_algorithm": cache.prefix_caching_hash_algo,
         "hash_seed": _hash_seed(cache.prefix_caching_hash_algo),
         "tensor_parallel_size": parallel.tensor_parallel_size,
         "pipeline_parallel_size": parallel.pipeline_parallel_size,
-        "multimodal": multimodal and [getattr(multimodal, name, None) for name in _MULTIMODAL],
+        "multimodal": multimodal and [getattr(multimodal, name) for name in _MULTIMODAL],
         "draft_model": _draft(vllm_config, weights_id),
     } | {name: getattr(cache, name) for name in _CACHE}
     if "longrope" in json.dumps(_architecture(model), default=str):
@@ -43,8 +43,8 @@ def of_engine(vllm_config: Any, weights_id: str | None) -> dict[str, str]:
     lora = vllm_config.lora_config
     if lora:
         fields["lora"] = [lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora]
-    if vllm_config.weight_transfer_config is not None:
-        fields["epoch"] = new_epoch()  # its weights will not be those of the files
+    if replay:
+        fields["window_replay"] = replay  # what follows a replayed window may differ a little
     return {name: readable(value) for name, value in fields.items()}
 
 

@@ -14,6 +14,7 @@ class VllmRequest:
     def __init__(self, request: Any, manager: Any, hash_tokens: int, lookahead: int) -> None:
         self.id: str = request.request_id
         self.priority: int = request.priority
+        self.fork = 0
         self.native = request
         self._manager = manager
         self._hash_tokens = hash_tokens

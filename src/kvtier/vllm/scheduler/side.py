@@ -23,6 +23,7 @@ from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id
 from kvtier.vllm.scheduler import handoff, namespace
 from kvtier.vllm.scheduler.events import Events
 from kvtier.vllm.scheduler.request import VllmBlocks, VllmRequest
+from kvtier.vllm.scheduler.retention import Retention, back_whole_steps
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
@@ -35,19 +36,23 @@ class SchedulerSide:
     ) -> None:
         assert settings.socket is not None
         hello = _hello(settings, vllm_config, kv_cache_config, manager)
-        _, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
+        back_whole_steps(vllm_config, kv_cache_config, manager)
+        block_tokens, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
         self._lookahead = vllm_config.num_prefill_lookahead_tokens
         self._config = vllm_config
         self._manager = manager
         self._alone = alone
         self._recurrent = any(group.recurrent for group in hello.groups)
         self._keep_partial_loads = len(hello.groups) == 1 and hello.groups[0].window is None
+        self._replay_tokens = _replay_tokens(kv_cache_config)
         self._adapters = Adapters(settings.timeout)
         self._blocks = VllmBlocks(manager.block_pool)
         self._events = Events(self._hash_tokens) if hello.wants_removals else None
         self.tracker = RequestTracker(
             settings.socket, hello, self._blocks, self._events, settings.prefill_speed
         )
+        stops_at_end = not self._lookahead and block_tokens == self._hash_tokens
+        self._retention = Retention(self.tracker, manager, hello.groups, stops_at_end)
         if vllm_config.weight_transfer_config is not None:
             # After an update, trainers often reset only the device's cache.
             compat.on_device_reset(manager, self.tracker.begin_private_epoch)
@@ -77,13 +82,14 @@ class SchedulerSide:
         state = self.tracker.requests.get(request.request_id)
         if state is None:
             return 0
-        return self.tracker.plan_load(state, on_device)
+        state.request.fork = request.shared_prefix_boundary
+        tokens = self.tracker.plan_load(state, on_device)
+        if tokens is not None:
+            self._retention.stop_prefill(state, on_device + tokens)
+        return tokens
 
     def order_load(self, request: Any, blocks: Any) -> None:
         state = self.tracker.requests[request.request_id]
-        assert state.load.plan is not None
-        if not state.load.plan.geometry.all_full_attention:
-            compat.keep_windows_at(request, state.load.plan.end)
         self.tracker.order_load(state, blocks.get_block_ids())
 
     def load_sources(self, request: Any, tokens: int) -> dict[Source, int]:
@@ -107,6 +113,8 @@ class SchedulerSide:
                 self._start(state, output.has_sync_kv_loads)
             before = state.request.native.num_computed_tokens
             tracker.compute(state, before + scheduled, saved.get(request_id, ()))
+            if before < state.request.prompt_tokens:
+                self._retention.stop_prefill(state, before + scheduled)
             known = range(before, min(before + scheduled, state.request.tokens))  # not drafts
             if len(known) > 1:
                 prefills.append(known)
@@ -142,10 +150,14 @@ class SchedulerSide:
         return self._events.take() if self._events else []
 
     def _prepare_handoff(self, request: Any) -> Handoff:
-        left_to_decoder = max(1, self._lookahead)
-        its_handoff = handoff.of_request(request, left_to_decoder)
+        geometry = self.tracker.session.geometry
+        end = request.num_prompt_tokens - max(1, self._lookahead)
+        if geometry.has_rebuilt:  # the decoder can rebuild those groups only from a block's start
+            end -= end % geometry.block_tokens
+        its_handoff = handoff.of_request(request, end)
         if its_handoff.role is HandoffRole.PREFILLER and self._recurrent:
             # Recurrent state cannot be wound back, so the prefiller must stop where it hands over.
+            left_to_decoder = request.num_prompt_tokens - end
             compat.shorten_prompt(request, left_to_decoder, self._hash_tokens, self._config)
         return its_handoff
 
@@ -159,7 +171,7 @@ class SchedulerSide:
         if unchecked_loads and cached:
             # Another connector's load in this very step may yet turn out to have failed.
             self.tracker.stop_storing(state)
-        self.tracker.start(state, cached, on_device)
+        self.tracker.start(state, cached, on_device, self._replay_tokens if cached else 0)
 
 
 def _hello(
@@ -172,11 +184,18 @@ def _hello(
         name=transfer.engine_id[:512],
         model=str(vllm_config.model_config.served_model_name)[:512],
         role=transfer.kv_role,
-        namespace=namespace.of_engine(vllm_config, settings.weights_id),
+        namespace=namespace.of_engine(
+            vllm_config, settings.weights_id, _replay_tokens(kv_cache_config)
+        ),
         groups=groups,
         shards=vllm_config.parallel_config.world_size,
         wants_removals=bool(events and events.enable_kv_cache_events),
     )
+
+
+def _replay_tokens(kv_cache_config: Any) -> int:
+    """The end of a hit that vLLM computes again, for windows that it does not cache."""
+    return max(map(compat.replay_tokens, kv_cache_config.kv_cache_groups))
 
 
 def _tokens_with_kv(request: Any) -> int | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kvtier.core.index.entry import Entry, Hold, SlotState
 from kvtier.core.index.listener import Reason
+from kvtier.core.requests.trails import Trails
 from kvtier.core.requests.transfers.job import Job, JobState
 from kvtier.core.tiers.ram import chunk_of, slot_of
 from kvtier.core.tiers.storage import Storage
@@ -20,9 +21,10 @@ class StoreJob(Job):
 
 
 class StoreGrants:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, trails: Trails) -> None:
         self.clears = 0
         self._storage = storage
+        self._trails = trails
 
     def grant(self, job: StoreJob, now: float) -> Hold | JobState | Reason | None:
         """A pin on a slot for its next chunk, or None if RAM has that, or as for a load.
@@ -63,7 +65,8 @@ class StoreGrants:
         ram, chunk = self._storage.ram, chunk_of(pin)
         if copied and job.clears == self.clears and slot_of(pin).state is SlotState.STORING:
             ram.finish_fill(pin)
-            self._storage.write_behind(chunk, now, transient=chunk.entry in job.transient)
+            if chunk.entry not in self._trails.unsettled:
+                self._storage.write_behind(chunk, now, transient=chunk.entry in job.transient)
         else:
             ram.abandon_fill(pin, Reason.LATE)
 

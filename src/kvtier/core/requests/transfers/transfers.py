@@ -13,6 +13,7 @@ from kvtier.core.requests.match import Steps
 from kvtier.core.requests.order import Urgency
 from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.requests.ticket import Ticket
+from kvtier.core.requests.trails import Trails
 from kvtier.core.requests.transfers import keys
 from kvtier.core.requests.transfers.job import Job, JobState, Worker
 from kvtier.core.requests.transfers.loads import LoadGrants, LoadJob
@@ -36,16 +37,18 @@ class Transfers(IndexListener):
         self,
         storage: Storage,
         planner: Planner,
+        trails: Trails,
         stats: Stats,
         chores: Chores,
         effects: Effects,
         timeout: float,
     ) -> None:
         self.loads = LoadGrants(storage, planner, stats, timeout)
-        self.stores = StoreGrants(storage)
+        self.stores = StoreGrants(storage, trails)
         self.ungranted: OrderedDict[Job, None] = OrderedDict()
         self._storage = storage
         self._planner = planner
+        self._trails = trails
         self._stats = stats
         self._chores = chores
         self._effects = effects
@@ -173,8 +176,9 @@ class Transfers(IndexListener):
         order = self._planner.order(Urgency.STORING)
         store = StoreJob(request.job, worker, ticket, order, steps, hold, now)
         store.clears = self.stores.clears
-        chunks = zip(steps.entries, request.chunks, strict=False)
+        chunks = list(zip(steps.entries, request.chunks, strict=False))
         store.transient = frozenset(entry for entry, key in chunks if key.transient)
+        self._trails.extend(ticket, chunks, now)
         return store
 
     def _grant(self, job: Job, most: int, now: float) -> int:

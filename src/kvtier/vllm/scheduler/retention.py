@@ -1,0 +1,92 @@
+"""Has vLLM keep the windows and recurrent state that kvtier needs. By itself it keeps fewer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvtier.engine.scheduler.checkpoints import Checkpoints
+from kvtier.engine.scheduler.state import Access, RequestState
+from kvtier.engine.scheduler.tracker import RequestTracker
+from kvtier.errors import UserError
+from kvtier.protocol.geometry import Group
+
+
+class Retention:
+    def __init__(
+        self, tracker: RequestTracker, manager: Any, groups: Sequence[Group], stops_at_end: bool
+    ) -> None:
+        """`stops_at_end`: vLLM saves state at a prompt's last chunk without being told to."""
+        self._tracker = tracker
+        self._stops_at_end = stops_at_end
+        self._is_recurrent = any(group.recurrent for group in groups)
+        for each, group in zip(manager.coordinator.single_type_managers, groups, strict=True):
+            if group.window is not None:
+                self._extend(each, group)
+
+    def stop_prefill(self, state: RequestState, computed: int) -> None:
+        """State exists only where a step ends, and vLLM ends one at this boundary."""
+        request = state.request
+        if not self._is_recurrent:
+            return
+        stops = self._states(state) | {request.fork}
+        if self._stops_at_end:
+            size = self._tracker.session.geometry.chunk_tokens
+            stops -= {(request.prompt_tokens - 1) // size * size} - {request.fork}
+        later = [stop for stop in stops if stop > computed]
+        request.native.shared_prefix_boundary = min(later, default=request.fork)
+
+    def _states(self, state: RequestState) -> set[int]:
+        if not state.may(Access.STORE):
+            return set()
+        geometry = self._tracker.session.geometry
+        return {each * geometry.chunk_tokens for each in Checkpoints(state, geometry).in_prompt}
+
+    def _boundaries(self, state: RequestState, group: Group, tokens: int) -> list[int]:
+        """A load's end is among them, or each request with its prefix would load its own copy."""
+        plan = state.load.plan
+        boundaries = [plan.end] if plan else []
+        if group.recurrent:
+            boundaries += [*self._states(state), state.request.fork]
+            size = self._tracker.session.geometry.chunk_tokens
+            if tokens // size * size > state.request.prompt_tokens and state.may(Access.STORE):
+                boundaries.append(tokens // size * size)
+        return boundaries
+
+    def _extend(self, manager: Any, group: Group) -> None:
+        cache_blocks = manager.cache_blocks
+
+        def with_ours(
+            request: Any, tokens: int, *, replay_boundaries: Sequence[int], **more: Any
+        ) -> None:
+            state = self._tracker.requests.get(request.request_id)
+            ours = self._boundaries(state, group, tokens) if state else []
+            cache_blocks(request, tokens, replay_boundaries=[*replay_boundaries, *ours], **more)
+
+        manager.cache_blocks = with_ours
+
+
+def back_whole_steps(vllm_config: Any, kv_cache_config: Any, manager: Any) -> None:
+    """From 0.35, a DFlash draft's window has blocks only for the last tokens of a prefill step.
+
+    A hit that ends earlier needs earlier ones, so it gets them as any other window does.
+    """
+    managers = manager.coordinator.single_type_managers
+    drafts = [each for each in managers if type(each).__name__ == "DFlashSlidingWindowManager"]
+    if not drafts:
+        return
+    from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+
+    longest = vllm_config.model_config.max_model_len
+    in_flight = vllm_config.max_in_flight_tokens + vllm_config.num_lookahead_tokens
+    groups = kv_cache_config.kv_cache_groups
+    needed = sum(group.max_allocated_blocks_per_request(vllm_config) for group in groups)
+    for draft in drafts:
+        most = SlidingWindowManager.max_admission_blocks(
+            draft.manager_config, draft.block_size, in_flight, longest
+        )
+        needed += most - draft.max_admission_blocks_per_request
+        draft.tail_tokens, draft.max_admission_blocks_per_request = longest + in_flight, most
+    if needed >= kv_cache_config.num_blocks:
+        raise UserError(
+            "The device has no room for the draft's KV that kvtier stores of the longest prompt: "
+            "lower --max-model-len or --max-num-batched-tokens"
+        )
