@@ -79,9 +79,15 @@ class Worker:
         self.rig, self.gpu, self.config = rig, LateGpu(), copy.copy(config)
         self.config.parallel_config = parallel = copy.copy(config.parallel_config)
         parallel.rank = rank
+        self.vllm_config = self.config
+        if rig.sockets:  # each machine is launched with a config of its own
+            self.config.instance_id += str(machine := rank // parallel.local_world_size)
+            self.config.kv_transfer_config = transfer = copy.deepcopy(config.kv_transfer_config)
+            transfer.kv_connector_extra_config["socket"] = str(rig.sockets[machine])
         self.gpu.fault = rig.fault
         stage, self.rank = divmod(rank, parallel.tensor_parallel_size)
-        kinds, stages = LAYERS[rig.kind], parallel.pipeline_parallel_size
+        kinds = LAYERS[rig.kind] if isinstance(rig.kind, str) else rig.kind(config)
+        stages = parallel.pipeline_parallel_size
         self.kinds = {
             f"model.layers.{n}.attn": kind
             for n, kind in enumerate(kinds)
@@ -91,11 +97,22 @@ class Worker:
     def get_kv_cache_spec(self):
         cache = self.config.cache_config
         dtype = self.config.model_config.dtype if cache.cache_dtype == "auto" else torch.uint8
-        return {
+        self.layers = {
             n: fake_model.layer_config(k, cache.block_size, dtype) for n, k in self.kinds.items()
         }
+        return self.layers
 
     get_kv_cache_layer_configs = get_kv_cache_spec
+
+    def get_model(self):
+        weights = torch.tensor(list(self.rig.weights), dtype=torch.uint8)
+        return torch.nn.ParameterList([torch.nn.Parameter(weights, requires_grad=False)])
+
+    def get_draft_model(self):
+        return None
+
+    def reload_weights(self, weights_path):
+        self.rig.weights = Path(weights_path, "model.bin").read_bytes()
 
     def get_supported_kv_cache_layouts(self):
         return [self.rig.layout]
@@ -108,9 +125,10 @@ class Worker:
         views = allocate_kv_cache(config, torch.device("cpu"), KVCacheLayout[self.rig.layout])
         for view in views.values():
             self.gpu.adopt(view.untyped_storage().data_ptr(), view.untyped_storage().nbytes())
+        ranks = self.rank, self.config.parallel_config.decode_context_parallel_size
         self.groups = [
             [
-                Layer(name, self.kinds[name], views[name], spec.block_size, self.rank)
+                Layer(name, self.kinds[name], self.layers[name], spec, views[name], *ranks)
                 for name, spec in compat.layer_specs(group).items()
             ]
             for group in config.kv_cache_groups
@@ -129,14 +147,21 @@ class Worker:
 
     def execute(self, step, batch, output):
         def forward():
-            for name, tables, state, start in batch:
+            for name, tables, state, start, *more in batch:
                 for table, layers in zip(tables, self.groups, strict=True):
-                    wrong = [layer.name for layer in layers if not layer.run(table, state, start)]
+                    wrong = [
+                        each.name for each in layers if not each.run(table, state, start, *more)
+                    ]
                     self.rig.wrong += [(name, start, self.rank, layer) for layer in wrong]
 
         def zero():
-            for layer in itertools.chain(*self.groups):
-                layer.view[step.new_block_ids_to_zero or []] = 0
+            views = [layer.view for layer in itertools.chain(*self.groups)]
+            for view in views:
+                view[step.new_block_ids_to_zero or []] = 0
+            for view, (source, target) in itertools.product(
+                views, step.kv_cache_block_copies or ()
+            ):
+                view[target] = view[source]
 
         self.gpu.compute(zero)
         if not batch:
@@ -166,7 +191,10 @@ class FakeExecutor(Executor):
         self.drafts = None
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, **_):
-        return [getattr(w, method, lambda *_: None)(*args) for w in self.workers]
+        if callable(method):
+            return [method(worker, *args, **kwargs or {}) for worker in self.workers]
+        calls = [getattr(worker, method, lambda *_, **__: None) for worker in self.workers]
+        return [call(*args, **kwargs or {}) for call in calls]
 
     def compile_or_warm_up_model(self):
         return []
@@ -202,7 +230,7 @@ class FakeExecutor(Executor):
             if len(sampled[name]) <= len(drafts) and drafts:
                 state[len(tokens) :] += 1  # rejected guesses leave wrong KV behind
             tables = scheduler.kv_cache_manager.get_block_ids(name)
-            batch.append((name, tables, state, end - count))
+            batch.append((name, tables, state, end - count, request.replay_start, sampled[name]))
         index = {"req_id_to_index": {n: i for i, n in enumerate(sampled)}} if _INDEXED else {}
         output = ModelRunnerOutput(list(sampled), sampled_token_ids=[*sampled.values()], **index)
         outputs = [copy.copy(worker.execute(step, batch, output)) for worker in self.workers]
@@ -227,9 +255,22 @@ class Rig:
     fault = staticmethod(lambda batch: None)  # planted in every worker's GPU
 
     def __init__(
-        self, model, connector, kind="full", layout="LBNHC", blocks=256, speed=100, **arguments
+        self,
+        model,
+        connector,
+        kind="full",
+        layout="LBNHC",
+        blocks=256,
+        speed=100,
+        sockets=(),
+        **arguments,
     ):
-        """The fake model takes no time, so it is given a prefill `speed`. None has it measured."""
+        """The fake model takes no time, so it is given a prefill `speed`. None has it measured.
+
+        `kind` names a list in `LAYERS`, or makes one from vLLM's config. With `sockets`, the engine
+        spans one machine for each.
+        """
+        self.sockets = sockets
         self.kind, self.layout, self.wrong, self.answers = kind, layout, [], {}
         self.weights = (model / "model.bin").read_bytes()
         self.counted = dict.fromkeys(SOURCES, 0)
@@ -254,7 +295,8 @@ class Rig:
                 kv_transfer_config=connector and KVTransferConfig(**connector),
                 **defaults | arguments,
             ).create_engine_config()
-            if kind == "recurrent":
+            config.parallel_config.nnodes = len(sockets) or 1
+            if isinstance(kind, str) and "recurrent" in kind:
                 config.cache_config.mamba_block_size = config.cache_config.block_size
                 config.cache_config.mamba_cache_mode = "align"
             self.core = EngineCore(config, FakeExecutor, True)

@@ -5,12 +5,9 @@ import shutil
 import threading
 
 import pytest
-from vllm.config import ParallelConfig, WeightTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from kvtier.errors import UserError
-from kvtier.vllm import support
 from tests.vllm.rig import prompt, write_model, write_old_file
 
 pytestmark = pytest.mark.fault(1)
@@ -123,37 +120,3 @@ def test_prompt_logprobs_skip_the_cache(engine, server):
     server.clear("ram")
     assert rig.ask(tokens, sampling={"prompt_logprobs": 1}).sources == {"computed": 600}
     assert server.status()["tiers"]["ram"]["chunks"] == 0
-
-
-def test_after_sleep_an_engine_uses_no_earlier_kv_and_others_keep_theirs(engine):
-    rig, other, tokens = engine(), engine(), prompt(600)
-    rig.ask(tokens)
-    rig.core.sleep(level=2)
-    rig.weights = b"updated"
-    rig.core.wake_up()
-    assert [each.ask(tokens).cached for each in (rig, rig, other)] == [0, 512, 512]
-
-
-def test_with_weight_transfer_any_reset_ends_the_kv_before_it(engine):
-    rig, tokens = engine(weight_transfer_config=WeightTransferConfig()), prompt(600)
-    rig.ask(tokens)
-    rig.weights = b"updated"
-    assert rig.ask(tokens).cached == 0
-    assert engine().ask(tokens).cached == 0
-
-
-@pytest.mark.parametrize(
-    ("parallel", "message"),
-    [
-        ({"nnodes": 2}, "spans machines"),
-        ({"decode_context_parallel_size": 2}, "context parallelism"),
-    ],
-)
-def test_topologies_that_cannot_be_served_are_refused(parallel, message):
-    class Config:
-        parallel_config = ParallelConfig(
-            tensor_parallel_size=2, distributed_executor_backend="mp", **parallel
-        )
-
-    with pytest.raises(UserError, match=message):
-        support.check_engine(Config)

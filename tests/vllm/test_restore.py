@@ -7,6 +7,9 @@ from kvtier.tools.harness.processes import wait_until
 from tests.vllm.fake_model import WINDOW
 from tests.vllm.rig import prompt
 
+CHUNKED = {"kind": "chunked", "disable_hybrid_kv_cache_manager": False}
+CONTEXT_PARALLEL = {"tensor_parallel_size": 4, "decode_context_parallel_size": 2}
+CONTEXT_PARALLEL |= {"hf_overrides": {"num_key_value_heads": 2}}
 ENGINES = {
     "plain": {},
     "without async scheduling": {"async_scheduling": False},
@@ -19,6 +22,11 @@ ENGINES = {
     "sliding-window hybrid": {"kind": "hybrid"},
     "hybrid in stages": {"kind": "hybrid", "pipeline_parallel_size": 4},
     "recurrent hybrid": {"kind": "recurrent", "block_size": 256},
+    "chunked local attention": CHUNKED,
+    "a dflash window": {"kind": "dflash"},
+    "finer hashes than blocks": {"kind": "recurrent", "block_size": 256, "prefix_match_unit": 16},
+    "context parallel mla": {"kind": "mla"} | CONTEXT_PARALLEL,
+    "context parallel recurrent": {"kind": "recurrent", "block_size": 128} | CONTEXT_PARALLEL,
     **{layout: {"kind": "hybrid", "layout": layout} for layout in ("LBHNC", "BLHNC", "BLNHC")},
 }
 
@@ -29,6 +37,7 @@ def test_a_prefix_comes_back_from_ram_and_from_disk(engine, server, name):
     cold = rig.ask(tokens, 5)
     assert cold.sources == {"computed": 1100}
     assert rig.ask(tokens, 5).sources == {"ram": 1024, "computed": 76}
+    server.wait_until_idle()
     server.clear("ram")
     from_disk = rig.ask(tokens, 5)
     assert from_disk.sources == {"disk": 1024, "computed": 76}
@@ -114,8 +123,8 @@ def test_replicated_kv_is_stored_once(engine, server, kind, copies):
 def test_a_recurrent_hit_ends_where_its_state_was_saved(engine):
     rig, tokens = engine("recurrent", block_size=256, max_num_batched_tokens=2048), prompt(1400)
     rig.ask(tokens[:600])  # state at 512
-    rig.ask(tokens)  # state at 1280, and attention KV all the way
-    assert rig.ask(tokens[:1100]).sources == {"ram": 512, "computed": 588}
+    rig.ask(tokens)  # state at 1024 and 1280, and attention KV all the way
+    assert rig.ask(tokens[:1000]).sources == {"ram": 512, "computed": 488}
 
 
 @pytest.mark.fault(3)
@@ -126,16 +135,9 @@ def test_layouts_of_equal_size_never_mix(engine):
 
 
 @pytest.mark.fault(3)
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"layout": "LHBNC"}, "VLLM_KV_CACHE_LAYOUT"),
-        ({"kind": "chunked", "disable_hybrid_kv_cache_manager": False}, "ChunkedLocalAttention"),
-    ],
-)
-def test_what_cannot_be_restored_is_refused_at_start(engine, arguments, message):
-    with pytest.raises(UserError, match=message):
-        engine(**arguments)
+def test_a_layout_that_cannot_be_copied_is_refused_at_start(engine):
+    with pytest.raises(UserError, match="VLLM_KV_CACHE_LAYOUT"):
+        engine(layout="LHBNC")
 
 
 @pytest.mark.fault(10)

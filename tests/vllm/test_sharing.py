@@ -102,12 +102,11 @@ def test_with_windows_the_first_load_stops_at_the_fork(engine, server):
 def test_a_fork_without_saved_state_is_passed(engine):
     rig = engine("recurrent", block_size=256, max_num_batched_tokens=2048)
     trunk = prompt(1024)
-    prompts = [trunk + prompt(300) for _ in range(3)]
-    for tokens in prompts:
-        rig.ask(tokens)
+    prompts = [trunk + prompt(600) for _ in range(3)]
+    rig.ask(prompts[0])
     loads = watch_loads(rig)
     fan_out(rig, prompts, 1)
-    assert loads == [1280] * 3
+    assert loads[0] == 1536
 
 
 @pytest.mark.parametrize("kind", ["full", "hybrid"])

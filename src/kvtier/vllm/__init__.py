@@ -9,10 +9,13 @@ def register() -> None:
     """vLLM's plugin entry point. It runs in every vLLM process, so it imports little."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from kvtier.vllm import preflight
+
     try:
         KVConnectorFactory.register_connector(CONNECTOR, __name__, CONNECTOR)
     except ValueError:
         return  # it is registered already
+    preflight.install(CONNECTOR)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """What differs between the vLLM releases that kvtier supports, and what vLLM has no hook for."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -57,15 +58,17 @@ def shorten_prompt(request: Any, by: int, hash_tokens: int, vllm_config: Any) ->
         del request.block_hashes[request.num_tokens // hash_tokens :]
 
 
-def on_device_reset(manager: Any, callback: Callable[[], None]) -> None:
-    """Connectors hear of a reset of the device's prefix cache only if it is meant for them too."""
-    reset = manager.reset_prefix_cache
+def after(owner: Any, method: str, callback: Callable[[Any], None]) -> None:
+    """Has each result of this object's method passed to the callback too."""
+    call = getattr(owner, method)
 
-    def reset_and_tell() -> Any:
-        callback()
-        return reset()
+    @functools.wraps(call)
+    def call_and_tell(*args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        callback(result)
+        return result
 
-    manager.reset_prefix_cache = reset_and_tell
+    setattr(owner, method, call_and_tell)
 
 
 def enclosing_config() -> Any:
@@ -73,9 +76,22 @@ def enclosing_config() -> Any:
 
     Its children get only their own part, but the policy for failed loads is read from the whole.
     """
-    config, frame = None, inspect.currentframe()
+    config = _local_of(MultiConnector.__init__, "vllm_config")
+    return config and config.kv_transfer_config
+
+
+def enclosing_core() -> Any:
+    """The engine core that is building us now, or None. Only it can reach the workers."""
+    from vllm.v1.engine.core import EngineCore
+
+    return _local_of(EngineCore.__init__, "self")
+
+
+def _local_of(function: Any, name: str) -> Any:
+    """A variable in the outermost running call of this function."""
+    value, frame = None, inspect.currentframe()
     while frame is not None:
-        if frame.f_code is MultiConnector.__init__.__code__:
-            config = frame.f_locals["vllm_config"].kv_transfer_config
+        if frame.f_code is function.__code__:
+            value = frame.f_locals[name]
         frame = frame.f_back
-    return config
+    return value

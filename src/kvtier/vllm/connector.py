@@ -71,6 +71,11 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             self._settings, self._vllm_config, self._kv_cache_config, kv_cache_manager, self._alone
         )
 
+    @property
+    def requires_kv_delivery(self) -> bool:
+        """If true, a preempted request's output in flight is computed again."""
+        return self._alone and self._kv_transfer_config.kv_role == "kv_producer"
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
         """It is a sibling's. vLLM's default would refuse it under pipeline parallelism."""
 
@@ -117,13 +122,13 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.take_events()
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.tracker.stores.pending)
+        return self._scheduler.needs_steps
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.tracker.stores.will_free_blocks
 
     def reset_cache(self) -> bool:
-        self._scheduler.tracker.begin_private_epoch()
+        self._scheduler.weights.external_reset()
         return True
 
     # In a worker.

@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvtier.engine.relay import Orders, Report
 from kvtier.engine.transfer import Load, Store
 
 
@@ -18,6 +19,7 @@ class ConnectorMetadata(KVConnectorMetadata):
     stores: list[Store]  # of what this step computes, at the latest
     keep_partial_loads: bool  # vLLM can, but only with one group of full attention
     idle: bool  # nothing is computed until a transfer ends
+    orders: Orders | None = None  # if the engine spans machines
 
 
 @dataclass
@@ -26,6 +28,7 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     failed_stores: set[int] = field(default_factory=set)
     stuck_blocks: list[int] = field(default_factory=list)  # of loads that have hung
     unstuck_blocks: list[int] = field(default_factory=list)  # and of those that have since ended
+    reports: list[Report] = field(default_factory=list)
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
         return WorkerMetadata(
@@ -33,6 +36,7 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
             self.failed_stores | other.failed_stores,
             self.stuck_blocks + other.stuck_blocks,
             self.unstuck_blocks + other.unstuck_blocks,
+            self.reports + other.reports,
         )
 
 

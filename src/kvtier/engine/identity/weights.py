@@ -24,12 +24,7 @@ _SAMPLES_PER_FILE = 4096  # where the tensors' places are unknown
 def of_model(name: str, source: str, revision: str | None, cache: str | None) -> str:
     """`source` is a path, or a Hub repository that has been downloaded."""
     try:
-        place = Path(source)
-        if not place.exists():
-            place = hub_folder(str(place), revision, cache)
-        files = weight_files(place)
-        if not files:
-            raise FileNotFoundError(place)
+        files = files_of(source, revision, cache)
         digest = identity(files)
         if not changed_since_start(files):
             return digest
@@ -40,6 +35,30 @@ def of_model(name: str, source: str, revision: str | None, cache: str | None) ->
         ) from None
     log.warning("kvtier: the weights changed during start-up, so this engine shares no KV")
     return new_epoch()
+
+
+def of_reloaded(source: str, whole_bytes: int, since: float) -> str | None:
+    """Of files that were loaded over a model's weights, if they surely replaced all of them."""
+    try:
+        files = files_of(source, None, None)
+        digest = identity(files)
+        if size_of(files) == whole_bytes and not _changed_since(files, since):
+            return digest
+    except (OSError, ValueError):
+        pass
+    return None
+
+
+def files_of(source: str, revision: str | None, cache: str | None) -> list[Path]:
+    place = Path(source)
+    files = weight_files(place if place.exists() else hub_folder(str(place), revision, cache))
+    if not files:
+        raise FileNotFoundError(place)
+    return files
+
+
+def size_of(files: list[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
 
 
 def hub_folder(name: str, revision: str | None, cache: str | None) -> Path:
@@ -61,7 +80,7 @@ def weight_files(place: Path) -> list[Path]:
 
 
 def identity(files: list[Path]) -> str:
-    whole = sum(path.stat().st_size for path in files) <= _READ_WHOLE_BYTES
+    whole = size_of(files) <= _READ_WHOLE_BYTES
     digest = xxhash.xxh3_128()
     for path in files:
         size = path.stat().st_size
@@ -80,8 +99,12 @@ def identity(files: list[Path]) -> str:
 def changed_since_start(files: list[Path]) -> bool:
     """If so, the engine may have loaded other bytes than those that are there now."""
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return _changed_since(files, booted + ticks / os.sysconf("SC_CLK_TCK"))
+
+
+def _changed_since(files: list[Path], started: float) -> bool:
     now = time.time()
-    started = now - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
     return any(started < path.stat().st_mtime <= now for path in files if not _hub_hash(path))
 
 

@@ -47,7 +47,7 @@ class SchedulerClient:
         with self._mutex:
             self._client.close()
             self._client = Client(self._socket, hello)
-            self._unread = [Lost()]
+            self._unread = []
 
     def close(self) -> None:
         with self._mutex:

@@ -6,10 +6,10 @@ import time
 from msgspec.structs import replace
 
 from kvtier import protocol
-from kvtier.engine.identity.namespace import new_epoch
 from kvtier.engine.scheduler.client import SchedulerClient
 from kvtier.engine.scheduler.forks import Forks
 from kvtier.engine.scheduler.interfaces import CacheEvents
+from kvtier.engine.scheduler.machines import Machines
 from kvtier.engine.scheduler.pauses import Pauses
 from kvtier.engine.scheduler.state import (
     Access,
@@ -36,7 +36,8 @@ class ServerSession:
         self.geometry = Geometry.fit(hello.groups, 1)  # until the server has named its chunk size
         self.forks = Forks()
         self._pauses = Pauses()
-        self._client = SchedulerClient(socket, hello)
+        self.machines = Machines(hello) if hello.machines > 1 else None
+        self._client = self.machines or SchedulerClient(socket, hello)
         self._hello = hello
         self._salt = keys.digest(hello.namespace)
         self._events = events
@@ -48,6 +49,10 @@ class ServerSession:
     @property
     def usable(self) -> bool:
         return self._welcomed and self._client.usable
+
+    @property
+    def namespace(self) -> dict[str, str]:
+        return self._hello.namespace
 
     def new_ticket(self) -> Ticket:
         return Ticket(next(self._numbers))
@@ -92,10 +97,12 @@ class ServerSession:
             self._ask(ticket, protocol.Refresh(ticket.number, start))
 
     def pause_for_reply(self, state: RequestState) -> None:
-        ticket = state.ticket
+        ticket, client = state.ticket, self._client
+        if isinstance(client, Machines):  # their answers come with a step's results
+            return
 
         def wait(seconds: float) -> None:
-            self._client.wait(seconds)
+            client.wait(seconds)
             self.poll()
 
         self._pauses.pause(wait, lambda: ticket.reply is not Reply.DUE or not self.usable)
@@ -119,11 +126,11 @@ class ServerSession:
             completed = state.phase is Phase.COMPLETED
             self._client.send(protocol.Close(number, state.request.output_tokens, completed))
 
-    def begin_private_epoch(self) -> None:
-        namespace = self._hello.namespace | {"epoch": new_epoch()}
+    def change_namespace(self, namespace: dict[str, str]) -> None:
         self._hello = replace(self._hello, namespace=namespace)
         self._salt = keys.digest(namespace)
         self._client.restart(self._hello)
+        self._forget_connection()
         self.poll()
 
     def close(self) -> None:

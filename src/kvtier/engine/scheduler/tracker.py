@@ -1,6 +1,5 @@
 """Follows each request from its arrival to its last store. The methods are in that order."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,8 +14,6 @@ from kvtier.engine.scheduler.state import Access, Handoff, LoadStatus, Phase, Re
 from kvtier.engine.scheduler.stores import Stores
 from kvtier.engine.transfer import Load, Store
 from kvtier.protocol import SchedulerHello, Source
-
-log = logging.getLogger(__name__)
 
 _STALL_REPORT_SECONDS = 0.1
 
@@ -128,13 +125,12 @@ class RequestTracker:
         self._prompt_tokens.clear()
         return tokens
 
-    def begin_private_epoch(self) -> None:
-        """The weights may have changed, and the other engines' KV is still good for them."""
-        log.warning("kvtier: the cache was reset, so this engine now shares no KV with others")
+    def change_namespace(self, namespace: dict[str, str]) -> None:
+        """The requests that have KV of the old one store no more."""
         for state in self.requests.values():
             if state.phase is Phase.RUNNING or state.load.status is LoadStatus.TRIED:
                 self.stop_storing(state)
-        self.session.begin_private_epoch()
+        self.session.change_namespace(namespace)
 
     def close(self) -> None:
         self.session.close()

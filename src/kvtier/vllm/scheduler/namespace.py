@@ -48,6 +48,15 @@ def of_engine(vllm_config: Any, weights_id: str | None, replay: int) -> dict[str
     return {name: readable(value) for name, value in fields.items()}
 
 
+def size_of_files(vllm_config: Any, weights_id: str | None) -> int | None:
+    """None unless the model's own files are all that names its weights."""
+    model, load = vllm_config.model_config, vllm_config.load_config
+    if weights_id or load.load_format == "dummy" or vllm_config.speculative_config:
+        return None
+    source = model.model_weights or model.model
+    return weights.size_of(weights.files_of(source, model.revision, load.download_dir))
+
+
 def _hash_seed(algorithm: str) -> str:
     """Without PYTHONHASHSEED, vLLM seeds xxhash anew in each process."""
     unseeded = f"random {new_epoch()}" if algorithm.startswith("xxhash") else "default"

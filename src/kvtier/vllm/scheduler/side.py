@@ -19,11 +19,13 @@ from kvtier.engine.scheduler.tracker import RequestTracker
 from kvtier.protocol import SchedulerHello, Source
 from kvtier.settings import Settings
 from kvtier.vllm import compat, support
+from kvtier.vllm.machines import count_machines
 from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id
 from kvtier.vllm.scheduler import handoff, namespace
 from kvtier.vllm.scheduler.events import Events
 from kvtier.vllm.scheduler.request import VllmBlocks, VllmRequest
 from kvtier.vllm.scheduler.retention import Retention, back_whole_steps
+from kvtier.vllm.scheduler.weights import WeightWatch
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
@@ -35,7 +37,9 @@ class SchedulerSide:
         self, settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any, alone: bool
     ) -> None:
         assert settings.socket is not None
+        core = compat.enclosing_core()
         hello = _hello(settings, vllm_config, kv_cache_config, manager)
+        hello.machines = count_machines(vllm_config.parallel_config, core)
         back_whole_steps(vllm_config, kv_cache_config, manager)
         block_tokens, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
         self._lookahead = vllm_config.num_prefill_lookahead_tokens
@@ -53,9 +57,14 @@ class SchedulerSide:
         )
         stops_at_end = not self._lookahead and block_tokens == self._hash_tokens
         self._retention = Retention(self.tracker, manager, hello.groups, stops_at_end)
-        if vllm_config.weight_transfer_config is not None:
-            # After an update, trainers often reset only the device's cache.
-            compat.on_device_reset(manager, self.tracker.begin_private_epoch)
+        files = namespace.size_of_files(vllm_config, settings.weights_id)
+        self.weights = WeightWatch(self.tracker, vllm_config, core, manager, files)
+
+    @property
+    def needs_steps(self) -> bool:
+        """Only a step reaches the workers."""
+        machines = self.tracker.session.machines
+        return bool(self.tracker.stores.pending or (machines and machines.has_orders))
 
     def arrive(self, request: Any) -> None:
         access, its_handoff = Access.FULL, Handoff()
@@ -82,6 +91,7 @@ class SchedulerSide:
         state = self.tracker.requests.get(request.request_id)
         if state is None:
             return 0
+        self.weights.in_use()
         state.request.fork = request.shared_prefix_boundary
         tokens = self.tracker.plan_load(state, on_device)
         if tokens is not None:
@@ -99,6 +109,8 @@ class SchedulerSide:
 
     def schedule(self, output: Any) -> ConnectorMetadata:
         tracker, states = self.tracker, self.tracker.requests
+        if output.num_scheduled_tokens:
+            self.weights.in_use()
         tracker.begin_step()
         for request_id in output.preempted_req_ids or ():
             if request_id in states:
@@ -122,13 +134,19 @@ class SchedulerSide:
         loads, stores = tracker.end_step(Batch(prefills, decodes))
         # Data-parallel ranks may step together, so an idle one must not hold the others up.
         idle = tracker.is_idle and self._config.parallel_config.data_parallel_size == 1
-        return ConnectorMetadata(loads, stores, self._keep_partial_loads, idle)
+        machines = tracker.session.machines
+        orders = machines.take_orders() if machines else None
+        return ConnectorMetadata(loads, stores, self._keep_partial_loads, idle, orders)
 
     def receive(self, output: Any) -> None:
         self.tracker.loads.ended(output.finished_recving or ())
         metadata: WorkerMetadata | None = output.kv_connector_worker_meta
         if metadata is None:
             return
+        for report in metadata.reports:
+            assert self.tracker.session.machines is not None
+            self.tracker.session.machines.receive(report)
+            self.tracker.session.poll()
         for job, workers in metadata.ended_stores.items():
             self.tracker.stores.reported(job, workers, job in metadata.failed_stores)
         # A hung load may yet write its blocks, so nobody else gets them until it has ended.
@@ -171,7 +189,9 @@ class SchedulerSide:
         if unchecked_loads and cached:
             # Another connector's load in this very step may yet turn out to have failed.
             self.tracker.stop_storing(state)
-        self.tracker.start(state, cached, on_device, self._replay_tokens if cached else 0)
+        self.tracker.start(
+            state, cached, on_device, self._replay_tokens if request.replay_start else 0
+        )
 
 
 def _hello(

@@ -8,11 +8,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 
 from kvtier.engine.copiers import devices
 from kvtier.engine.transfer import Store
+from kvtier.engine.worker.delegate import Delegate
 from kvtier.engine.worker.lane import LaneJob
 from kvtier.engine.worker.shard import open_shard
 from kvtier.protocol import SKIP
 from kvtier.settings import Settings
-from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata
+from kvtier.vllm.machines import place_of_worker
+from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id
 from kvtier.vllm.worker.tensors import hello_of, layout_of
 
 
@@ -24,8 +26,10 @@ class WorkerSide:
         kv_cache_config: Any,
         kv_caches: dict[str, torch.Tensor],
     ) -> None:
+        machine, machines, shards = place_of_worker(vllm_config.parallel_config)
+        engine = engine_id(vllm_config) + (f"/{machine}" if machines > 1 else "")
         layout = layout_of(kv_cache_config, kv_caches)
-        hello = hello_of(vllm_config, kv_cache_config, kv_caches, layout)
+        hello = hello_of(engine, vllm_config, kv_cache_config, kv_caches, layout)
         place = next((view.device for view in kv_caches.values()), torch.device("cpu"))
         device = functools.partial(devices.device_for, place)
         assert settings.socket is not None
@@ -33,6 +37,9 @@ class WorkerSide:
         self._shard = open_shard(
             settings.socket, hello, layout, device, settings.copy_path, settings.timeout
         )
+        self._delegate = None
+        if machines > 1 and hello.shard == shards[0]:
+            self._delegate = Delegate(settings.socket, engine, machine, len(shards))
         self._next_stores: list[Store] = []
         self._loading: dict[int, str] = {}
         self._keep_partial_loads = False
@@ -47,6 +54,8 @@ class WorkerSide:
     def begin_step(self, metadata: ConnectorMetadata) -> None:
         """Stores wait for the next step's start. Only then has every runner queued all that
         writes their blocks: a draft model runs after `wait_for_save` in some."""
+        if self._delegate and metadata.orders:
+            self._delegate.obey(metadata.orders)
         self._loading |= {load.job: request for request, load in metadata.loads.items()}
         self._keep_partial_loads = metadata.keep_partial_loads
         self._shard.start([*metadata.loads.values(), *self._next_stores])
@@ -78,13 +87,17 @@ class WorkerSide:
         if self._stuck_blocks and not self._shard.load_hung:
             self._unreported.unstuck_blocks, self._stuck_blocks = self._stuck_blocks, []
         metadata = self._unreported
-        if not (metadata.ended_stores or metadata.stuck_blocks or metadata.unstuck_blocks):
+        if self._delegate and (report := self._delegate.report()):
+            metadata.reports.append(report)
+        if metadata == WorkerMetadata():
             return None
         self._unreported = WorkerMetadata()
         return metadata
 
     def close(self) -> None:
         self._shard.stop()
+        if self._delegate:
+            self._delegate.close()
 
     def _end_load(self, job: LaneJob, results: Any) -> None:
         request = self._loading.pop(job.transfer.job)

@@ -13,7 +13,7 @@ from kvtier.engine.layout import Layout, Pages
 from kvtier.errors import UserError
 from kvtier.protocol import GroupShard, WorkerHello, keys
 from kvtier.vllm import compat, kinds
-from kvtier.vllm.metadata import engine_id
+from kvtier.vllm.machines import shard_of
 
 
 def layout_of(kv_cache_config: Any, kv_caches: dict[str, torch.Tensor]) -> Layout:
@@ -35,10 +35,14 @@ def layout_of(kv_cache_config: Any, kv_caches: dict[str, torch.Tensor]) -> Layou
 
 
 def hello_of(
-    vllm_config: Any, kv_cache_config: Any, kv_caches: dict[str, torch.Tensor], layout: Layout
+    engine: str,
+    vllm_config: Any,
+    kv_cache_config: Any,
+    kv_caches: dict[str, torch.Tensor],
+    layout: Layout,
 ) -> WorkerHello:
     parallel = vllm_config.parallel_config
-    shard = parallel.rank % parallel.world_size
+    shard = shard_of(parallel)
     stage, rank = divmod(shard, parallel.tensor_parallel_size)
     layers = vllm_config.compilation_config.static_forward_context
     # Ranks that hold the same KV, as with MLA, get the same shard ids and so store it once.
@@ -68,7 +72,7 @@ def hello_of(
         groups.append(GroupShard(shard_id, layout.block_bytes[number]))
         for name, text in texts.items():
             shown[name] = readable(f"{shown[name]} {text}") if name in shown else text
-    return WorkerHello(engine_id(vllm_config), shard, tuple(groups), shown)
+    return WorkerHello(engine, shard, tuple(groups), shown)
 
 
 def _stored_layers(kv_cache_config: Any) -> list[dict[str, Any]]:

@@ -1,0 +1,37 @@
+"""Refuses an engine as soon as it has a config. vLLM makes connectors only after the weights."""
+
+import functools
+import sys
+from typing import Any
+
+from kvtier.errors import UserError
+
+
+class Refusal(UserError, SystemExit):
+    """If nobody catches it, Python ends with its one line and no traceback."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = f"kvtier: {message}"
+
+
+def install(connector: str) -> None:
+    """An engine without our connector is left as it is."""
+    arguments = sys.modules.get("vllm.engine.arg_utils")
+    if arguments is None:  # this process makes no config
+        return
+    create = arguments.EngineArgs.create_engine_config
+
+    @functools.wraps(create)
+    def create_and_check(*args: Any, **kwargs: Any) -> Any:
+        config = create(*args, **kwargs)
+        if config.kv_transfer_config and config.kv_transfer_config.has_connector(connector):
+            from kvtier.vllm.support import check_engine
+
+            try:
+                check_engine(config)
+            except UserError as error:
+                raise Refusal(str(error)) from None
+        return config
+
+    arguments.EngineArgs.create_engine_config = create_and_check
