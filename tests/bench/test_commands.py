@@ -111,6 +111,7 @@ def test_backlog_stores_exactly_its_prefixes_first(tmp_path):
         ("multi-round --systems lmcache --lmcache-path .", "--lmcache-path"),
         ("backlog --systems no-cache --device 100MB", "raise --device"),
         ("backlog --systems no-cache --bytes-per-token 1000", "multiple of 512"),
+        ("backlog --shape gemma3 --bytes-per-token 2048", "multiple of 3072"),
         ("backlog --systems kvtier --disk-size 900PB", "lower --disk-size"),
         ("fan-out --branches 2.5", "whole numbers"),
         ("fan-out --branches 4,1000", "up to 256"),

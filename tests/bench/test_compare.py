@@ -30,6 +30,7 @@ def compare(tmp_path):
     [
         (results(), results(times=(1.05, 1.06, 1.04)), 0),
         (results(), results(times=(0.5, 0.5, 0.5), versions={"vllm": "9"}), 0),
+        (results(), results(settings={"repeats": 3, "shape": "dense"}), 0),
         (results(times=(0.7, 1.0, 1.3)), results(times=(1.2, 1.3, 1.4)), 0),
         (results(), results(times=(1.2, 1.3, 1.4)), 1),
         (results(), results(times=(1.0, 3.0, 30.0)), 1),
@@ -47,6 +48,7 @@ def test_only_a_change_for_the_worse_beyond_the_noise_fails(compare, old, new, s
     ("new", "cause"),
     [
         (results(settings={"repeats": 5}), r"repeats \(3 and 5\)"),
+        (results(settings={"repeats": 3, "shape": "gemma3"}), r"shape \(dense and gemma3\)"),
         (results(benchmark="pd"), "benchmark"),
         (results(paced=False), "paced"),
         (results(machine={"cores": "64"}), "cores"),

@@ -200,6 +200,7 @@ def test_a_command_that_cannot_start_is_tried_once(bench):
         ("pd", "two engines at once"),
         ("soak", "only the paced engine"),
         ("no-reuse --prefill-speed 22000", "leave out --prefill-speed"),
+        ("multi-round --shape gemma3", "leave out --shape"),
         ("slow-disk --bytes-per-token 512", "leave out --bytes-per-token"),
         ("backlog --base-url http://127.0.0.1:1", "leave out --base-url"),
         ("multi-round --api-key k", "leave out --api-key"),

@@ -29,6 +29,7 @@ _OTHER_SERVER = "is for a server that already runs; vLLM's own flags go after --
 _NOT_WITH_A_COMMAND = {
     "prefill_speed": _PACED_ONLY,
     "bytes_per_token": _PACED_ONLY,
+    "shape": _PACED_ONLY,
     "base_url": _OTHER_SERVER,
     "model": _OTHER_SERVER,
     "api_key": _OTHER_SERVER,

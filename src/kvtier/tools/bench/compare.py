@@ -5,6 +5,7 @@ from statistics import variance
 from typing import NamedTuple
 
 from kvtier.errors import UserError
+from kvtier.tools.bench.options import ModelShape
 from kvtier.tools.bench.results import FAILED, Figure, Results
 
 _STANDARD_ERRORS = 3
@@ -41,7 +42,10 @@ def _is_worse(old: Figure, new: Figure, tolerance: float) -> bool:
 
 def _check_comparable(old: Results, new: Results) -> None:
     before, after = (
-        {"benchmark": each.benchmark, "paced": each.paced} | each.settings | each.machine
+        # Earlier releases saved no shape.
+        {"benchmark": each.benchmark, "paced": each.paced, "shape": ModelShape.DENSE}
+        | each.settings
+        | each.machine
         for each in (old, new)
     )
     if differences := [

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,10 +33,17 @@ def positive_numbers(text: str, flag: str) -> list[float]:
     raise UserError(f"{flag} takes positive numbers with commas between them, not {text!r}")
 
 
+class ModelShape(StrEnum):
+    DENSE = "dense"
+    GEMMA3 = "gemma3"
+
+
 Repeats = Annotated[int, Option(min=1, help="Times to measure.")]
 PromptTokens = Annotated[int, Option(min=1, help="Tokens in a prompt.")]
 AnswerLen = Annotated[int, Option(min=1, help="Tokens in an answer.")]
 NumRounds = Annotated[int, Option(min=2, help="Turns in a conversation.")]
+PrefillSpeed = Annotated[int, Option(min=1, help="The paced engine's tokens/s.")]
+BytesPerToken = Annotated[int, Option(min=512, help="The paced engine's KV size, in all layers.")]
 Device = Annotated[int, _size("An engine's own KV cache.")]
 Ram = Annotated[int, _size("The cache's RAM tier.")]
 DiskSize = Annotated[int, _size("The cache's disk tier.")]
@@ -70,8 +78,12 @@ class Setup:
 
 @dataclass
 class PacedSetup(Setup):
-    prefill_speed: Annotated[int, Option(min=1, help="The paced engine's tokens/s.")] = 22_000
-    bytes_per_token: Annotated[int, Option(min=512, help="The paced engine's KV size.")] = 18_432
+    prefill_speed: PrefillSpeed = 22_000
+    bytes_per_token: BytesPerToken = 18_432
+    shape: Annotated[
+        ModelShape,
+        Option(help="The paced engine's layers. gemma3 has five sliding ones to each full one."),
+    ] = ModelShape.DENSE
 
 
 @dataclass
@@ -80,11 +92,14 @@ class PdSetup(PacedSetup):
 
 
 @dataclass
-class SoakSetup(PacedSetup):
+class SoakSetup(Setup):
+    """Has no shape: its worker checks the KV of a dense model."""
+
     device: Device = 100_000_000
     ram: Ram = 200_000_000
     disk_size: DiskSize = 800_000_000
-    bytes_per_token: Annotated[int, Option(min=512, help="The paced engine's KV size.")] = 4096
+    prefill_speed: PrefillSpeed = PacedSetup.prefill_speed
+    bytes_per_token: BytesPerToken = 4096
 
 
 @dataclass

@@ -7,16 +7,26 @@ from typing import Any
 
 from kvtier.errors import UserError
 from kvtier.settings.sizes import format_size
+from kvtier.tools.bench.options import ModelShape
 from kvtier.tools.bench.text import WORDS
 from kvtier.tools.harness.processes import Engine
 
 BLOCK_TOKENS = 128
 LAYER_BYTES = 512  # a token's K and V for one head of 128 in bfloat16
+# The run of layers that each shape repeats.
+_PATTERNS = {
+    ModelShape.DENSE: ["full_attention"],
+    ModelShape.GEMMA3: ["sliding_attention"] * 5 + ["full_attention"],
+}
 _ENV = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
     "OMP_WAIT_POLICY": "PASSIVE",  # or idle OpenMP threads spin through every sleep
 }
+
+
+def least_bytes_per_token(shape: ModelShape) -> int:
+    return len(_PATTERNS[shape]) * LAYER_BYTES
 
 
 class PacedEngine(Engine):
@@ -30,20 +40,22 @@ class PacedEngine(Engine):
         max_tokens: int = 32_768,
         prefill_speed: float = 22_000,
         bytes_per_token: int = 18_432,
+        shape: ModelShape = ModelShape.DENSE,
         worker: str = "kvtier.tools.bench.paced_worker.PacedWorker",
         connector: Mapping[str, Any] | None = None,
         env: Mapping[str, str] | None = None,
         log: Path,
     ) -> None:
-        if bytes_per_token % LAYER_BYTES:
-            raise UserError(f"--bytes-per-token must be a multiple of {LAYER_BYTES}, like 18432")
+        if bytes_per_token % (least := least_bytes_per_token(shape)):
+            why = f": {shape} repeats {least // LAYER_BYTES} layers" if least > LAYER_BYTES else ""
+            raise UserError(f"--bytes-per-token must be a multiple of {least}, like 18432{why}")
         needed = (max_tokens + 2 * BLOCK_TOKENS) * bytes_per_token
         if device_bytes < needed:
             raise UserError(
                 f"the device cache must hold one request of {max_tokens:,} tokens: "
                 f"raise --device above {format_size(needed)}"
             )
-        _write_model(folder, bytes_per_token // LAYER_BYTES, prefill_speed)
+        _write_model(folder, shape, bytes_per_token // LAYER_BYTES, prefill_speed)
         flags = {
             "--served-model-name": "paced",
             "--worker-cls": worker,
@@ -60,12 +72,23 @@ class PacedEngine(Engine):
         self.model = "paced"
 
 
-def _write_model(folder: Path, layers: int, prefill_speed: float) -> None:
+def _architecture(shape: ModelShape, layers: int) -> dict[str, Any]:
+    if shape is ModelShape.DENSE:
+        return {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    return {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "head_dim": 128,
+        "sliding_window": 1024,
+        "layer_types": _PATTERNS[shape] * (layers // len(_PATTERNS[shape])),
+    }
+
+
+def _write_model(folder: Path, shape: ModelShape, layers: int, prefill_speed: float) -> None:
     tokens = WORDS + [f"<{number}>" for number in range(len(WORDS), 256)]
     files = {
         "config.json": {
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
+            **_architecture(shape, layers),
             "num_hidden_layers": layers,
             "num_attention_heads": 1,
             "num_key_value_heads": 1,

@@ -26,7 +26,7 @@ from kvtier.settings.sizes import format_size
 from kvtier.tools.bench import lmcache, offloading, report, systems
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Shape
-from kvtier.tools.bench.options import PacedSetup, Setup, Target
+from kvtier.tools.bench.options import PacedSetup, Setup, SoakSetup, Target
 from kvtier.tools.bench.results import FAILED, Figure, Results, Run, save
 from kvtier.tools.bench.systems import STALL, EngineFactory, System
 from kvtier.tools.bench.text import fresh_text
@@ -51,7 +51,7 @@ class Session:
         own["serve_flags"] = _SECRET_FLAG.sub(r"\1 (set)", setup.serve_flags)
         self.results = Results(
             benchmark,
-            paced=isinstance(setup, PacedSetup) and not self.target.base_url,
+            paced=isinstance(setup, PacedSetup | SoakSetup) and not self.target.base_url,
             settings=asdict(workload)
             | ({"model": self.target.model} if self.target.model else own),
             machine=_machine(),

@@ -13,8 +13,8 @@ from kvtier.errors import UserError
 from kvtier.tools.bench import offloading
 from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.lmcache import LMCacheServer
-from kvtier.tools.bench.options import PacedSetup, Setup
-from kvtier.tools.bench.paced import BLOCK_TOKENS, LAYER_BYTES, PacedEngine
+from kvtier.tools.bench.options import ModelShape, PacedSetup, Setup
+from kvtier.tools.bench.paced import BLOCK_TOKENS, PacedEngine, least_bytes_per_token
 from kvtier.tools.harness.processes import (
     HOST,
     BaseEngine,
@@ -47,16 +47,22 @@ def paced_engines(setup: PacedSetup, folder: Path, longest: int, total: int) -> 
         name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
     ) -> BaseEngine:
         bytes_per_token, device = setup.bytes_per_token, setup.device
+        flags = []
         if name == "floor":
-            # Nothing copies the floor's KV, so its size costs no time: one layer lets any fit.
-            bytes_per_token = LAYER_BYTES
-            device = (total + total // 10 + 4 * BLOCK_TOKENS) * LAYER_BYTES
+            # Nothing copies the floor's KV, so its size costs no time: few layers let any fit.
+            bytes_per_token = least_bytes_per_token(setup.shape)
+            device = (total + total // 10 + 4 * BLOCK_TOKENS) * bytes_per_token
+            if setup.shape is not ModelShape.DENSE:
+                # By default vLLM keeps a window only where a prompt ends, and recomputes answers.
+                flags = ["--prefix-cache-retention-interval", str(BLOCK_TOKENS)]
         return PacedEngine(
             folder / f"model-{bytes_per_token}",
+            *flags,
             device_bytes=device,
             max_tokens=longest,
             prefill_speed=setup.prefill_speed,
             bytes_per_token=bytes_per_token,
+            shape=setup.shape,
             connector=connector,
             env=env,
             log=log,

@@ -56,7 +56,7 @@ class OwnSession(Session, Generic[W]):
             raise UserError("--device is a size, like 10GB. Choose GPUs with CUDA_VISIBLE_DEVICES")
         self._start_seconds = 0.0
         self.results.paced = False
-        for name in ("prefill_speed", "bytes_per_token"):
+        for name in ("prefill_speed", "bytes_per_token", "shape"):
             self.results.settings.pop(name, None)
         self.results.settings |= {"device": self._device, "command": command.shown}
         # Every system then does the same work, and an answer's text has all of its tokens.
