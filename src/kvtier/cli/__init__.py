@@ -23,7 +23,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(status.status)
 app.command()(clear.clear)
 app.command()(explain.explain)
-app.command()(doctor.doctor)
+app.command(context_settings={"allow_interspersed_args": False})(doctor.doctor)
 app.command(**simulate.COMMAND_OPTIONS)(simulate.simulate)
 app.add_typer(bench.app, name="bench")
 

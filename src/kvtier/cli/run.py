@@ -29,7 +29,7 @@ def run(
     """Run vLLM with the cache wired in. A server that it starts ends with its last engine."""
     program = locate(command[0])
     arguments = wired(command)
-    settings = load_settings(_our_keys(json.loads(arguments[-1])), to_environment(settings))
+    settings = with_connector_keys(settings, arguments)
     settings = with_socket(msgspec.structs.replace(settings, autostart=True), uuid.uuid4().hex)
     attachment = attach(settings)
     attachment.keep_across_exec()  # the connectors attach only once the model has loaded
@@ -69,6 +69,11 @@ def wired(command: list[str]) -> list[str]:
                 "MultiConnector needs a list of connectors in kv_connector_extra_config.connectors"
             ) from None
     return [*rest, CONNECTOR_FLAG, json.dumps(config | {"kv_load_failure_policy": "recompute"})]
+
+
+def with_connector_keys(settings: Settings, arguments: list[str]) -> Settings:
+    """The settings, overridden by the connector's keys in a command from `wired`."""
+    return load_settings(_our_keys(json.loads(arguments[-1])), to_environment(settings))
 
 
 def _our_keys(config: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _IO_SECONDS = 0.0005  # of each step, for finished I/O
 _MESSAGE_SECONDS = 0.001
 _LONG_STEP_SECONDS = 0.001
-_SHARE_OF_FREE_SPACE = 1 / 2
+SHARE_OF_FREE_SPACE = 1 / 2
 
 
 class Node:
@@ -142,7 +142,7 @@ class Node:
     def _config(self) -> Config:
         settings = self.settings
         # Our own files count as free, so that the quota is the same after a restart.
-        share = 0 if settings.disk_size or not self.disks else _SHARE_OF_FREE_SPACE
+        share = 0 if settings.disk_size or not self.disks else SHARE_OF_FREE_SPACE
         return Config(
             pool_bytes=self.pool.size,
             segment_bytes=SEGMENT_BYTES,

@@ -1,18 +1,19 @@
 """Checks a machine and its settings. It only reads a running server's status, never its data."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from kvtier.errors import UserError
 from kvtier.protocol.limits import shortage
 from kvtier.settings import Settings
-from kvtier.tools.doctor import copies, gpus, host, round_trip, tiers
+from kvtier.tools.doctor import copies, gpus, host, model, round_trip, tiers
 from kvtier.tools.doctor.finding import Finding, fail
 
 Check = Callable[[Settings], Iterator[Finding]]
 
 
-def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
+def examine(settings: Settings, command: Sequence[str] = ()) -> Iterator[tuple[str, Finding]]:
+    """`command` is a vLLM command with the connector in it, if there is one to check."""
     checks: list[tuple[str, Check]] = [
         ("memory", host.memory),
         ("huge pages", host.huge_pages),
@@ -25,6 +26,8 @@ def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
         ("copies", copies.check),
         ("round trip", round_trip.check),
     ]
+    if command:
+        checks.append(("model", functools.partial(model.check, command)))
     for subject, check in checks:
         try:
             for finding in check(settings):

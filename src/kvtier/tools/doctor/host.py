@@ -119,8 +119,12 @@ def vllm(settings: Settings) -> Iterator[Finding]:
         yield ok(version)
 
 
+def status_at(path: str) -> Status:
+    return msgspec.convert(client.ask(path, Command("status"), _STATUS_SECONDS), Status)
+
+
 def _running_server(path: str) -> Iterator[Finding]:
-    status = msgspec.convert(client.ask(path, Command("status"), _STATUS_SECONDS), Status)
+    status = status_at(path)
     text = f"kvtier {status.version} answers at {path}, with {len(status.engines)} engine(s)"
     if status.version == __version__:
         yield ok(text)

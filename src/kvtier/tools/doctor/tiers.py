@@ -17,6 +17,7 @@ from kvtier.core.tiers.disk import DiskTier
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.protocol.keys import KEY_BYTES
+from kvtier.server.node import SHARE_OF_FREE_SPACE
 from kvtier.settings import Settings
 from kvtier.settings.sizes import format_size
 from kvtier.tools.doctor.finding import Finding, fail, ok, warn
@@ -56,6 +57,15 @@ def disk(directory: str, settings: Settings) -> Iterator[Finding]:
             f"{directory} has {format_size(free)} free, for a quota of {format_size(share)}",
             "Lower --disk-size, or free space.",
         )
+
+
+def disk_quota(settings: Settings) -> int:
+    """What a server would take. Its own files count as free space."""
+    if settings.disk_size:
+        return settings.disk_size
+    places = map(nearest_existing, settings.disk)
+    free = {place.stat().st_dev: shutil.disk_usage(place).free for place in places}
+    return int(SHARE_OF_FREE_SPACE * (sum(free.values()) + sum(map(_held_bytes, settings.disk))))
 
 
 def remote(settings: Settings) -> Iterator[Finding]:
