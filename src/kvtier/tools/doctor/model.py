@@ -13,7 +13,7 @@ from kvtier.backends.pool import affordable_size
 from kvtier.engine.copiers.base import describe
 from kvtier.errors import UserError
 from kvtier.protocol.client import is_served
-from kvtier.protocol.geometry import Geometry, Group
+from kvtier.protocol.geometry import PROMPT_MARGIN, Geometry, Group
 from kvtier.settings import Settings
 from kvtier.settings.sizes import format_size
 from kvtier.tools.doctor import host, tiers
@@ -21,7 +21,6 @@ from kvtier.tools.doctor.finding import Finding, fail, ok, warn
 from kvtier.tools.harness.processes import HOST, VLLM_ENV
 
 _CONVERSATION_TOKENS = 20_000
-_REWRITTEN_TOKENS = 256  # a hit that ends this far before a prompt's end finds its windows too
 _CHILD_SECONDS = 600
 _CHILD = "from kvtier.tools.doctor.model import write_report; write_report()"
 _CHILD_ENV = VLLM_ENV | {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo"}
@@ -65,14 +64,15 @@ def _sizes(report: Report, settings: Settings) -> Iterator[Finding]:
     geometry = Geometry.fit(tuple(group for group, _ in report.groups), chunk_size)
     size = geometry.chunk_tokens
     tokens = min(_CONVERSATION_TOKENS, report.max_tokens)
-    chunks, early_end = tokens // size, max(0, tokens - _REWRITTEN_TOKENS) // size * size
+    chunks, checkpoints = tokens // size, geometry.checkpoints(tokens, PROMPT_MARGIN)
     full = windows = 0
     for group, block_bytes in report.groups:
         chunk_bytes = block_bytes * geometry.span(group)
         if group.window is None:
             full += chunk_bytes
         else:
-            windows += chunk_bytes * (chunks - geometry.first_chunk(group, early_end))
+            kept = {at for hit in checkpoints for at in geometry.window_at(group, hit)}
+            windows += chunk_bytes * len(kept)
     if not chunks:
         yield warn(
             f"{report.model} is served, but {tokens:,} tokens do not fill a chunk of {size:,}",
