@@ -120,6 +120,10 @@ class Simulation:
         stores = request.store()
         while not all(job.ended for job in stores):
             yield
+        for chunk in "" if request.handoff else "aaaab"[: rng.choice([0, 0, 1, 5])]:
+            stores = request.generate(chunk)
+            while not all(job.ended for job in stores):
+                yield
         request.close()
 
     def arrive(self):

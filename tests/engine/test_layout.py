@@ -38,10 +38,10 @@ def views_of(name, layers, block_tokens, heads, head_size, dtype, splits, paddin
 
 
 def layout_of(views):
-    return Layout(
-        [[Pages.of(v.data_ptr(), v.shape, v.stride(), v.element_size(), BLOCKS) for v in views]],
-        BLOCKS,
-    )
+    runs = [
+        Pages.runs_of(v.data_ptr(), v.shape, v.stride(), v.element_size(), BLOCKS) for v in views
+    ]
+    return Layout([[pages for run in runs for pages in run]], BLOCKS)
 
 
 @st.composite
@@ -89,6 +89,13 @@ def test_the_layers_of_a_contiguous_block_are_one_copy_and_aliases_none():
     _, views = views_of("BLHNC", 3, 16, 2, 8, torch.bfloat16, 1, 0, 0)
     copies = layout_of([*views, views[0]]).plan([ChunkCopy(0, bytes(16), [4])], [0], 0)
     assert copies.sizes.tolist() == [3 * 16 * 2 * 16 * 2]
+
+
+def test_padding_between_the_parts_of_a_block_is_left_alone():
+    raw = torch.zeros(2 * BLOCKS, 1, 20, 8, dtype=torch.uint8)
+    copies = layout_of([raw[:, :, :16]]).plan([ChunkCopy(0, bytes(16), [3])], [0], 0)
+    assert (copies.device - raw.data_ptr()).tolist() == [6 * 160, 7 * 160]
+    assert (copies.pool.tolist(), copies.sizes.tolist()) == ([0, 128], [128, 128])
 
 
 def test_a_block_in_several_chunks_is_refused():

@@ -117,7 +117,7 @@ class Request:
             "request_id": prompt,
             "fingerprint": keys.prefix_hash(b"", prompt.encode()),
         }
-        self.attempt, self.loads, self.stores = -1, [], []
+        self.attempt, self.loads, self.stores, self.output = -1, [], [], ""
         engine.requests[self.ticket] = self
         self.look_up(start)
 
@@ -152,10 +152,18 @@ class Request:
         self.stores = self._transfer(protocol.Store, first, end or len(self.prefix_hashes))
         return self.stores
 
+    def generate(self, chunk):
+        """Store one more chunk, of output."""
+        self.output += chunk
+        self.prefix_hashes = self.engine.prefix_hashes(self.prompt + self.output)
+        self.tokens, count = self.tokens + CHUNK, len(self.prefix_hashes)
+        self.stores = self._transfer(protocol.Store, count - 1, count, trail=count)
+        return self.stores
+
     def close(self, completed=True):
         for job in self.loads + self.stores:
             job.end()
-        self._tell(protocol.Close, 0, completed)
+        self._tell(protocol.Close, len(self.output) * CHUNK, completed)
         self.engine.requests.pop(self.ticket, None)
 
     def finish(self, seconds=0.0):
@@ -170,7 +178,7 @@ class Request:
     def _tell(self, kind, *values, **fields):
         self.world.post(self.engine.peer, kind(self.ticket, *values, **fields))
 
-    def _transfer(self, kind, first, stop, **fields):
+    def _transfer(self, kind, first, stop, trail=0, **fields):
         geometry, end = self.engine.geometry, min(self.tokens, stop * CHUNK)
         chunks = [
             protocol.ChunkKey(
@@ -179,6 +187,7 @@ class Request:
                 geometry.span(group),
                 self.prefix_hashes[chunk - 1] if chunk else None,
                 transient=self.handoff and chunk == len(self.prefix_hashes) - 1,
+                trail=trail if group.window else 0,
             )
             for chunk in range(first, stop)
             for number, group in enumerate(geometry.groups)
