@@ -41,10 +41,14 @@ def text(rng, least, most):
 
 
 def make_engine(rng):
-    kind = rng.choice(["full", "full", "hybrid", "recurrent"])
+    kind = rng.choice(
+        ["full", "full", "full", "hybrid", "hybrid", "recurrent", "recurrent", "chunked"]
+    )
     block = 256 if kind == "recurrent" else rng.choice([16, 64, 128])
     groups = 1 if kind == "full" else 2
     return {
+        "disable_hybrid_kv_cache_manager": False,
+        "prefix_match_unit": rng.choice([None, 32]) if kind == "recurrent" else None,
         "kind": kind,
         "block_size": block,
         "blocks": int(groups * LONGEST / block * rng.choice([1, 1.2, 2, 4, 10])) + 8,

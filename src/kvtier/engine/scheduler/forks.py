@@ -4,6 +4,7 @@ The device can share a prefix only up to a place for which it has those. A load 
 fork would leave none there, and every branch would need its own copy of the trunk.
 """
 
+import bisect
 import math
 from collections import Counter
 
@@ -25,6 +26,11 @@ class Forks:
             self._requests[prefix_hash] -= 1
             if not self._requests[prefix_hash]:
                 del self._requests[prefix_hash]
+
+    def shared(self, request_id: str) -> int:
+        """How many chunks of its prefix another request has too."""
+        prefix_hashes = self._by_request.get(request_id, [])
+        return bisect.bisect(prefix_hashes, False, key=lambda each: self._requests[each] < 2)
 
     def within(self, prefix_hashes: list[bytes], start: int, end: int, size: int) -> int | None:
         """The token of the first fork in the second half of a load from `start` to `end`."""

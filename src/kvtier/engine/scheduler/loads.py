@@ -35,6 +35,7 @@ class Loads:
         A request that loads sits out at least one step, which takes `step_seconds`.
         """
         state.load.plan = None
+        state.load.shared = self._session.forks.shared(state.request.id)
         self.leaders.remove(state.request.id)
         if not (state.may_start_load and self._session.result_can_come(state)):
             return 0

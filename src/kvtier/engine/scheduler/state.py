@@ -129,6 +129,7 @@ class LoadState:
     past_fork: int = 0  # tokens of the hit that stopping gives up
     lead: Lead | None = None  # the latest
     is_repeat: bool = False  # the engine has had an answer, and asks again for want of blocks
+    shared: int = 0  # chunks that it had in common with another request, when it was last planned
     plan: LoadPlan | None = None  # the latest that the engine was told of
 
 
