@@ -6,9 +6,13 @@ from unittest import mock
 import pytest
 
 from kvtier.tools.harness.processes import CacheServer
+from tests.e2e.forked import ForkedEngine
+from tests.support.serving import TINY_FLAGS, TINY_SPEED, tiny_model
 
 # Several engines share few cores here, so their threads must not spin while they wait.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Or ranks would listen for each other on the address of the host's name.
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 def pytest_collection_modifyitems(items):
@@ -45,3 +49,19 @@ def server(folder):
     flags = ["--ram", "400MB", "--disk", str(folder / "disk"), "--disk-size", "2GB"]
     with CacheServer(*flags, socket=folder / "socket", log=folder / "server.log") as server:
         yield server
+
+
+@pytest.fixture
+def serve(server, folder, request):
+    """Makes an engine for a tiny model of these settings, with an empty cache."""
+    name = request.node.name
+    log = folder / f"{name}.log"
+
+    def start(model, *flags, env=None):
+        model = tiny_model(folder / name, **model)
+        connector = server.connector(prefill_speed=TINY_SPEED)
+        return ForkedEngine(model, *TINY_FLAGS, *flags, connector=connector, env=env, log=log)
+
+    server.clear()
+    yield start
+    assert "cannot read the weights" not in log.read_text()

@@ -2,47 +2,21 @@
 
 import json
 
-import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.e2e.forked import ForkedEngine
+from tests.e2e.models import DEEPSEEK, GEMMA, QWEN
 from tests.support.serving import (
-    PREFILL,
-    TINY_FLAGS,
-    TINY_SPEED,
     ask,
     check_fan_out,
+    check_handoff_against_decoding,
     check_restores,
+    decoded,
     prompt,
     settle,
     sources,
     stories,
-    tiny_model,
 )
-
-GEMMA = {"kind": "gemma3_text", "sliding_window": 300, "query_pre_attn_scalar": 64}
-GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
-DEEPSEEK = {"kind": "deepseek_v2", "kv_lora_rank": 512, "q_lora_rank": 64, "head_dim": None}
-DEEPSEEK |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-DEEPSEEK |= {"first_k_dense_replace": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
-QWEN = {"kind": "qwen3_next", "layer_types": ["linear_attention", "full_attention"]}
-QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_experts": 4}
-QWEN |= {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
-QWEN |= {"shared_expert_intermediate_size": 64}
-
-
-@pytest.fixture
-def serve(server, folder, request):
-    def start(model, *flags):
-        name = request.node.name
-        model = tiny_model(folder / name, **model)
-        log = folder / f"{name}.log"
-        connector = server.connector(prefill_speed=TINY_SPEED)
-        return ForkedEngine(model, *TINY_FLAGS, *flags, connector=connector, log=log)
-
-    server.clear()
-    return start
 
 
 def adapter(folder):
@@ -54,29 +28,6 @@ def adapter(folder):
     tensors = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8) / 30}
     save_file(tensors, folder / "adapter_model.safetensors")
     return folder
-
-
-def decoded(server, engine, length):
-    """A prompt whose last token the engine generated, and how the engine went on from there.
-
-    It is the reference where the CPU's prefill and decode kernels disagree.
-    """
-    tokens = prompt(length)
-    reply = ask(engine, tokens, max_tokens=5)
-    first, *rest = reply.text.split()
-    settle(server, engine)
-    reply.text, reply.logprobs = " " + " ".join(rest), reply.logprobs[3:]
-    return [*tokens, int(first.removeprefix("w"))], reply
-
-
-def check_handoff_against_decoding(server, engine):
-    tokens, expected = decoded(server, engine, 519)
-    server.clear()
-    params = ask(engine, tokens, max_tokens=1, kv_transfer_params=PREFILL).params
-    settle(server, engine)
-    handed = ask(engine, tokens, kv_transfer_params=params)
-    assert sources(server, handed) == {"handoff": 519, "computed": 1}
-    assert handed.agrees_with(expected)
 
 
 def test_a_sliding_window_hybrid_in_two_pipeline_stages(serve, server):

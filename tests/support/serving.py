@@ -42,6 +42,11 @@ class Reply:
     cached: int
     params: dict | None
 
+    @property
+    def tokens(self):
+        """Of a tiny model."""
+        return [int(word.removeprefix("w")) for word in self.text.split()]
+
     def agrees_with(self, other):
         """Corrupt KV often leaves the text as it was, but not these numbers."""
         return self.text == other.text and self.logprobs == pytest.approx(other.logprobs, abs=1e-3)
@@ -97,26 +102,55 @@ def settle(server, *engines):
     wait_until(idle, "the server to be idle", 30)
 
 
-def check_restores(server, engine, **extra):
-    """From RAM, from disk and through a hand-off, the output is that of a recompute."""
-    tokens = prompt()
-    cold = ask(engine, tokens, **extra)
-    assert sources(server, cold) == {"computed": 520}
-    other = ask(engine, [*prompt(500), *tokens[500:]], **extra)
-    assert not other.agrees_with(cold), "this model would not notice wrong KV"
+def check_tiers(server, engine, tokens, hit, expected, **extra):
+    """RAM and then disk give a hit of this length, and the expected output."""
     for tier in ("ram", "disk"):
         settle(server, engine)
         if tier == "disk":
             server.clear("ram")
         warm = ask(engine, tokens, **extra)
-        assert sources(server, warm) == {tier: 512, "computed": 8}
-        assert warm.agrees_with(cold)
-    tokens = prompt()
+        assert sources(server, warm) == {tier: hit, "computed": len(tokens) - hit}
+        assert warm.agrees_with(expected)
+
+
+def check_restores(server, engine, length=520, **extra):
+    """From RAM, from disk and through a hand-off, the output is that of a recompute."""
+    tokens = prompt(length)
+    cold = ask(engine, tokens, **extra)
+    assert sources(server, cold) == {"computed": length}
+    other = ask(engine, [*prompt(length - 20), *tokens[-20:]], **extra)
+    assert not other.agrees_with(cold), "this model would not notice wrong KV"
+    check_tiers(server, engine, tokens, length // 256 * 256, cold, **extra)
+    tokens = prompt(length)
     first = ask(engine, tokens, **extra | {"max_tokens": 1, "kv_transfer_params": PREFILL})
     settle(server, engine)
     second = ask(engine, tokens, kv_transfer_params=first.params, **extra)
-    assert sources(server, second) == {"handoff": 519, "computed": 1}
+    assert sources(server, second) == {"handoff": length - 1, "computed": 1}
     assert second.agrees_with(recomputed(engine, tokens, **extra))
+
+
+def decoded(server, engine, length, generated=1):
+    """A prompt whose last tokens the engine generated, and how the engine went on from there.
+
+    It is the reference where the CPU's prefill and decode kernels disagree.
+    """
+    tokens = prompt(length)
+    reply = ask(engine, tokens, max_tokens=generated + 4)
+    tokens += reply.tokens[:generated]
+    settle(server, engine)
+    reply.text = " " + " ".join(reply.text.split()[generated:])
+    reply.logprobs = reply.logprobs[3 * generated :]
+    return tokens, reply
+
+
+def check_handoff_against_decoding(server, engine):
+    tokens, expected = decoded(server, engine, 519)
+    server.clear()
+    params = ask(engine, tokens, max_tokens=1, kv_transfer_params=PREFILL).params
+    settle(server, engine)
+    handed = ask(engine, tokens, kv_transfer_params=params)
+    assert sources(server, handed) == {"handoff": 519, "computed": 1}
+    assert handed.agrees_with(expected)
 
 
 def download_smollm():
