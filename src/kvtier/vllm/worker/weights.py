@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.parameter import SharedWeightParameter
 
 from kvtier.engine.identity.checksum import checksum
@@ -31,9 +32,15 @@ def _tensors(module: Any) -> Iterator[torch.Tensor]:
         if isinstance(parameter, SharedWeightParameter):
             yield from parameter.partitions.values()
         elif name == "weight" and parameter.is_cpu and not parameter.numel():
-            # The CPU's kernels keep a packed copy out of reach, so it is known by what it does.
-            generator = torch.Generator().manual_seed(0)
-            probe = torch.randn(8, module.input_size_per_partition, generator=generator)
-            yield module.cpu_linear(probe.to(module.params_dtype), parameter, None)
+            yield _response(module)
         else:
             yield parameter
+
+
+def _response(linear: Any) -> torch.Tensor:
+    """The CPU's kernels keep a packed weight out of reach, so it is known by what it does."""
+    is_whole = isinstance(linear, ReplicatedLinear)
+    width = linear.input_size if is_whole else linear.input_size_per_partition
+    probe = torch.randn(8, width, generator=torch.Generator().manual_seed(0))
+    response: torch.Tensor = linear.cpu_linear(probe.to(linear.params_dtype), linear.weight, None)
+    return response
