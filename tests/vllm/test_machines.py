@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvtier.tools.harness.processes import wait_until
 from tests.vllm.conftest import started_server
 from tests.vllm.rig import prompt
 from tests.vllm.test_faults import flip_a_byte, frozen
@@ -107,9 +108,9 @@ def test_a_damaged_file_on_one_machine_is_recomputed_on_all(spanning, servers):
 def wait_until_connected(rig, servers):
     for server in servers:
         server.wait_for_engines()
-    for _ in range(2):  # the scheduler hears of it only with a step
-        rig.ask(prompt(300))
-    assert rig.tracker.session.usable
+    delegates = filter(None, (worker.connector._worker._delegate for worker in rig.workers))
+    for delegate in delegates:
+        wait_until(lambda client=delegate._client: client.usable, "a thawed server's answer")
 
 
 @pytest.mark.fault(2)

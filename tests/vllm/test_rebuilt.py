@@ -1,4 +1,4 @@
-"""Groups that vLLM does not cache, and makes anew after a hit: ring buffers and replayed windows."""
+"""Groups that vLLM makes anew after a hit: ring buffers, and windows that it replays."""
 
 import pytest
 

@@ -14,6 +14,7 @@ class Orders(NamedTuple):
     """For every machine. With a `hello`, each first connects anew."""
 
     generation: int  # of the connections
+    roll_call: int  # a new number has each say whether its server is there
     hello: SchedulerHello | None
     messages: list[Message]
 
@@ -21,5 +22,6 @@ class Orders(NamedTuple):
 class Report(NamedTuple):
     machine: int
     generation: int
+    roll_call: int
     usable: bool
     messages: list[ToClient | Lost]

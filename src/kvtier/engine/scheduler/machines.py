@@ -16,7 +16,7 @@ class Machines:
 
     def __init__(self, hello: SchedulerHello) -> None:
         self._usable = [True] * hello.machines  # until one says otherwise
-        self._generation = 0
+        self._generation = self._roll_call = 0
         self._unread: list[ToClient | Lost] = []
         self.restart(hello)
 
@@ -27,6 +27,13 @@ class Machines:
     @property
     def has_orders(self) -> bool:
         return not self._greeted or bool(self._unsent)
+
+    def call_roll(self) -> None:
+        """An idle engine has had no reports, so a server that was away may be back."""
+        if not all(self._usable):
+            self._roll_call += 1
+            self._usable = [True] * self._hello.machines
+            self.send(protocol.Ping())
 
     def send(self, message: Message) -> None:
         if isinstance(message, protocol.Lookup):
@@ -53,14 +60,16 @@ class Machines:
     def take_orders(self) -> Orders | None:
         if not self.has_orders:
             return None
-        orders = Orders(self._generation, None if self._greeted else self._hello, self._unsent)
+        hello = None if self._greeted else self._hello
+        orders = Orders(self._generation, self._roll_call, hello, self._unsent)
         self._greeted, self._unsent = True, []
         return orders
 
     def receive(self, report: Report) -> None:
         if report.generation != self._generation:
             return
-        self._usable[report.machine] = report.usable
+        if report.roll_call == self._roll_call:
+            self._usable[report.machine] = report.usable
         for message in report.messages:
             match message:
                 case Lost():

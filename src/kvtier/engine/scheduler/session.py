@@ -59,6 +59,8 @@ class ServerSession:
 
     def open_ticket(self, state: RequestState) -> None:
         """Now, or at the first poll that can."""
+        if self.machines and not (self._open or self._unopened):
+            self.machines.call_roll()
         self._unopened[state] = None
         self.poll()
 

@@ -15,12 +15,12 @@ class Delegate:
         self._machine = machine
         self._shards = shards
         self._client: SchedulerClient | None = None
-        self._generation = 0
-        self._reported: tuple[int, bool] | None = None
+        self._generation = self._roll_call = 0
+        self._reported: tuple[int, int, bool] | None = None
 
     def obey(self, orders: Orders) -> None:
+        self._generation, self._roll_call = orders.generation, orders.roll_call
         if orders.hello is not None:
-            self._generation = orders.generation
             hello = replace(orders.hello, engine=self._engine, shards=self._shards)
             if self._client is None:
                 self._client = SchedulerClient(self._socket, hello)
@@ -38,7 +38,7 @@ class Delegate:
         if self._client is None:
             return None
         messages = self._client.poll(expecting=True)
-        state = self._generation, self._client.usable
+        state = self._generation, self._roll_call, self._client.usable
         if not messages and state == self._reported:
             return None
         self._reported = state
