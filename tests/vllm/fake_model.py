@@ -65,6 +65,16 @@ def layer_config(kind, block_tokens, dtype):
     return spec(**shape, **params)
 
 
+def _kind_of(config, params):
+    """Of a layer that one of vLLM's models has described."""
+    name = (config.manager_config.manager_cls if NEWEST else type(config)).__name__
+    if name.startswith("CircularBuffer"):
+        return "ring"
+    if name.startswith("DFlash"):
+        return "dflash"
+    return "replayed" if getattr(params, "bounded_replay", False) else "attention"
+
+
 def states(seed, tokens):
     """For each position, a number that depends on the seed and all tokens up to it."""
     state, numbers = zlib.crc32(seed), []
@@ -82,7 +92,8 @@ class Layer:
 
     def __init__(self, name, kind, config, spec, view, rank, context_ranks):
         params = config.manager_config.params if NEWEST else config
-        self.name, self.kind, self.block_tokens = name, kind, spec.block_size
+        self.name, self.block_tokens = name, spec.block_size
+        self.kind = _kind_of(config, params) if callable(kind) else kind
         self.window = getattr(params, "sliding_window", None)
         self.compression = max(1, spec.tokens_per_state)
         self.ranks = context_ranks if spec.dcp_sharded else 1  # which take tokens in turn
@@ -91,19 +102,22 @@ class Layer:
         is_replicated = getattr(spec, "max_tp_shards", None) == 1
         self.salt = zlib.crc32(f"{name} {0 if is_replicated else rank}".encode())
 
-    def run(self, table, state, start, replay_start, is_last):
+    def run(self, table, state, start, replay_start, is_last, reads=True):
         """Write positions from `start` on, and say whether the earlier ones were right.
 
         `state` reaches one token past the last position, which a draft layer looks at.
         """
         state = state[1:] if self.kind == "draft" else state[:-1]
         end, table = len(state), np.array(table)
-        read = self._ours(max(0, self._first(start, end, replay_start, is_last)), start)
-        latest = {"recurrent": 1, "ring": RING}.get(self.kind, end)
+        first = self._first(start, end, replay_start, is_last) if reads else start
+        read = self._ours(max(0, first), start)
+        latest = {"recurrent": 1, "ring": self.block_tokens}.get(self.kind, end)
         written = self._ours(max(start, end - latest), end)
         if self.kind == "dflash":
             written = written[self._at(table, written)[0] != 0]
-        right = np.array_equal(self.view[self._at(table, read)], self._bytes(state[read]))
+        right = not reads or np.array_equal(
+            self.view[self._at(table, read)], self._bytes(state[read])
+        )
         self.view[self._at(table, written)] = self._bytes(state[written])
         return right
 

@@ -15,11 +15,13 @@ import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
@@ -87,10 +89,12 @@ class Worker:
         self.gpu.fault = rig.fault
         stage, self.rank = divmod(rank, parallel.tensor_parallel_size)
         kinds = LAYERS[rig.kind] if isinstance(rig.kind, str) else rig.kind(config)
+        if not isinstance(kinds, dict):
+            kinds = {f"model.layers.{n}.attn": kind for n, kind in enumerate(kinds)}
         stages = parallel.pipeline_parallel_size
         self.kinds = {
-            f"model.layers.{n}.attn": kind
-            for n, kind in enumerate(kinds)
+            name: kind
+            for n, (name, kind) in enumerate(kinds.items())
             if n * stages // len(kinds) == stage
         }
 
@@ -136,14 +140,21 @@ class Worker:
         if self.config.kv_transfer_config is None:
             self.runner = NO_OP_KV_CONNECTOR
             return
-        self.connector = KVConnectorFactory.create_connector(
-            self.config, KVConnectorRole.WORKER, config
-        )
+        size = self.config.parallel_config.tensor_parallel_size
+        group = SimpleNamespace(rank_in_group=self.rank, world_size=size)
+        with mock.patch.object(parallel_state, "_TP", group):  # NIXL asks it for the rank
+            self.connector = KVConnectorFactory.create_connector(
+                self.config, KVConnectorRole.WORKER, config
+            )
         with (
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
             mock.patch("kvtier.engine.copiers.devices.device_for", return_value=self.gpu.device()),
         ):
             self.runner = ActiveKVConnector(self.config, views)
+
+    def get_kv_connector_handshake_metadata(self):
+        metadata = self.connector.get_handshake_metadata()
+        return metadata and {(0, self.rank): metadata}
 
     def execute(self, step, batch, output):
         def forward():
@@ -188,7 +199,7 @@ class FakeExecutor(Executor):
         self.rig = FakeExecutor.rig
         ranks = range(self.parallel_config.world_size)
         self.workers = [Worker(self.rig, self.vllm_config, rank) for rank in ranks]
-        self.drafts = None
+        self.drafts, self.verified, self.started = None, {}, set()
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, **_):
         if callable(method):
@@ -214,15 +225,20 @@ class FakeExecutor(Executor):
             request = scheduler.requests[name]
             seed, end = self.rig.seed_of(request), request.num_computed_tokens
             drafts = step.scheduled_spec_decode_tokens.get(name, [])
+            # Asynchronous scheduling hopes that drafts in flight hold, and leaves the next to us.
+            is_blind = self.scheduler_config.async_scheduling and name in self.verified
+            if is_blind:
+                end = min(end, self.verified[name] + count)
             tokens, sampled[name] = list(request.all_token_ids), []
             while len(tokens) < end - len(drafts):  # sampled by a step that is still in flight
                 tokens.append(next_token(seed, tokens))
             for draft in [*drafts, None] if end >= len(tokens) else []:
                 tokens.append(next_token(seed, tokens))
                 sampled[name].append(tokens[-1])
-                if draft != tokens[-1]:
+                if not (tokens[-1] % 3 if is_blind else draft == tokens[-1]):
                     break
             if sampled[name] and self.speculative_config:
+                self.verified[name] = len(tokens) - 1
                 guess = next_token(seed, tokens)
                 self.drafts.req_ids.append(name)
                 self.drafts.draft_token_ids.append([guess, (guess * len(tokens)) % VOCABULARY])
@@ -230,7 +246,10 @@ class FakeExecutor(Executor):
             if len(sampled[name]) <= len(drafts) and drafts:
                 state[len(tokens) :] += 1  # rejected guesses leave wrong KV behind
             tables = scheduler.kv_cache_manager.get_block_ids(name)
-            batch.append((name, tables, state, end - count, request.replay_start, sampled[name]))
+            reads = self.rig.rereads or name not in self.started
+            self.started.add(name)
+            more = request.replay_start, sampled[name], reads
+            batch.append((name, tables, state, end - count, *more))
         index = {"req_id_to_index": {n: i for i, n in enumerate(sampled)}} if _INDEXED else {}
         output = ModelRunnerOutput(list(sampled), sampled_token_ids=[*sampled.values()], **index)
         outputs = [copy.copy(worker.execute(step, batch, output)) for worker in self.workers]
@@ -253,6 +272,7 @@ class FakeExecutor(Executor):
 
 class Rig:
     fault = staticmethod(lambda batch: None)  # planted in every worker's GPU
+    rereads = True  # if not, only a request's first step checks the KV before it: far faster
 
     def __init__(
         self,
@@ -267,8 +287,8 @@ class Rig:
     ):
         """The fake model takes no time, so it is given a prefill `speed`. None has it measured.
 
-        `kind` names a list in `LAYERS`, or makes one from vLLM's config. With `sockets`, the engine
-        spans one machine for each.
+        `kind` names a list in `LAYERS`, or makes one from vLLM's config, or a dict by layer name.
+        With `sockets`, the engine spans one machine for each.
         """
         self.sockets = sockets
         self.kind, self.layout, self.wrong, self.answers = kind, layout, [], {}
@@ -345,8 +365,9 @@ class Rig:
             if stats := batch.scheduler_stats:
                 self.stats.append(stats)
                 data = stats.kv_connector_stats or {}
-                for source, count in data.get("KVTierConnector", data).items():
-                    self.counted[source] += count
+                ours = data.get("KVTierConnector", data)  # MultiConnector names its children
+                for source in ours.keys() - {"NixlPullConnector"}:
+                    self.counted[source] += ours[source]
         if not computed:
             time.sleep(0.001)
 
