@@ -65,3 +65,11 @@ class VllmBlocks:
 
     def release(self, blocks: Sequence[int]) -> None:
         self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
+
+
+def tokens_with_kv(request: Any) -> int | None:
+    """Steps in flight may have guessed tokens, and the last token never gets KV."""
+    if request.status == RequestStatus.FINISHED_ERROR:
+        return None
+    computed = request.num_computed_tokens - request.num_in_flight_tokens
+    return int(min(computed, request.num_tokens - 1))

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvtier.engine.scheduler.checkpoints import Checkpoints
-from kvtier.engine.scheduler.state import Access, RequestState
+from kvtier.engine.scheduler.state import Access, Phase, RequestState
 from kvtier.engine.scheduler.tracker import RequestTracker
 from kvtier.errors import UserError
 from kvtier.protocol.geometry import Group
+from kvtier.vllm.scheduler.request import tokens_with_kv
 
 
 class Retention:
@@ -33,6 +34,20 @@ class Retention:
             stops -= {(request.prompt_tokens - 1) // size * size} - {request.fork}
         later = [stop for stop in stops if stop > computed]
         request.native.shared_prefix_boundary = min(later, default=request.fork)
+
+    def store_before_freeing(self, coordinator: Any) -> None:
+        """Accepted drafts leap past a chunk's end, and vLLM at once frees what they leave."""
+        remove_skipped_blocks, tracker = coordinator.remove_skipped_blocks, self._tracker
+
+        def after_storing(request_id: str, *more: Any, **named: Any) -> None:
+            state = tracker.requests.get(request_id)
+            if state is not None and state.phase is Phase.RUNNING:
+                computed = tokens_with_kv(state.request.native) or 0
+                if computed // tracker.session.geometry.chunk_tokens > state.store.windows_to:
+                    tracker.compute(state, computed)
+            remove_skipped_blocks(request_id, *more, **named)
+
+        coordinator.remove_skipped_blocks = after_storing
 
     def _states(self, state: RequestState) -> set[int]:
         if not state.may(Access.STORE):

@@ -23,7 +23,7 @@ from kvtier.vllm.machines import count_machines
 from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id
 from kvtier.vllm.scheduler import handoff, namespace
 from kvtier.vllm.scheduler.events import Events
-from kvtier.vllm.scheduler.request import VllmBlocks, VllmRequest
+from kvtier.vllm.scheduler.request import VllmBlocks, VllmRequest, tokens_with_kv
 from kvtier.vllm.scheduler.retention import Retention, back_whole_steps
 from kvtier.vllm.scheduler.weights import WeightWatch
 
@@ -57,6 +57,8 @@ class SchedulerSide:
         )
         stops_at_end = not self._lookahead and block_tokens == self._hash_tokens
         self._retention = Retention(self.tracker, manager, hello.groups, stops_at_end)
+        if vllm_config.speculative_config and self.tracker.session.geometry.has_windows:
+            self._retention.store_before_freeing(manager.coordinator)
         files = namespace.size_of_files(vllm_config, settings.weights_id)
         self.weights = WeightWatch(self.tracker, vllm_config, core, manager, files)
 
@@ -159,7 +161,7 @@ class SchedulerSide:
         if state is None:
             return None
         phase = Phase.COMPLETED if request.status in _COMPLETED else Phase.ABORTED
-        self.tracker.finish(state, phase, _tokens_with_kv(request))
+        self.tracker.finish(state, phase, tokens_with_kv(request))
         if state.handoff.role is HandoffRole.PREFILLER and phase is Phase.COMPLETED:
             return handoff.params_for_decoder(state)
         return None
@@ -216,11 +218,3 @@ def _hello(
 def _replay_tokens(kv_cache_config: Any) -> int:
     """The end of a hit that vLLM computes again, for windows that it does not cache."""
     return max(map(compat.replay_tokens, kv_cache_config.kv_cache_groups))
-
-
-def _tokens_with_kv(request: Any) -> int | None:
-    """Steps in flight may have guessed tokens, and the last token never gets KV."""
-    if request.status == RequestStatus.FINISHED_ERROR:
-        return None
-    computed = request.num_computed_tokens - request.num_in_flight_tokens
-    return int(min(computed, request.num_tokens - 1))
