@@ -126,7 +126,6 @@ def test_hits_come_back_with_a_killed_server(servers, engine, machine):
     servers[machine].start().wait()
     for server in servers:
         server.wait_for_engines()
-    ask(engine, prompt(10))  # the scheduler hears from its machines only in a step
     warm = ask(engine, tokens)
     assert warm.cached == 768 and warm.agrees_with(cold)
     check_hit(servers, engine, *stored(servers, engine))

@@ -1,5 +1,7 @@
 """Windows and recurrent state are kept only where a hit can be wanted."""
 
+import threading
+
 import pytest
 
 from tests.support.stores import Valkey
@@ -94,6 +96,16 @@ def test_an_output_that_goes_on_keeps_the_end_of_one_that_has_stopped(engine, se
     short, _ = rig.add(tokens, 300), rig.add(tokens, 1500)
     rig.drain()
     assert rig.ask(tokens + short.tokens).cached == 512
+
+
+def test_a_window_that_lands_after_the_output_has_left_it_is_not_kept(engine, server):
+    rig, go = engine(lambda _: ["gpt-oss window", "full"]), threading.Event()
+    rig.workers[0].gpu.fault = lambda batch: go.wait(4) and None
+    answer = rig.add(prompt(10), 800)
+    rig.run_until(lambda: answer.finish_reason is not None)
+    go.set()
+    rig.drain()
+    assert len(server.files()) == 3 + 1  # full attention, and the last window
 
 
 def test_an_aborted_output_keeps_its_end(engine):

@@ -33,11 +33,13 @@ class Trails:
                 ticket.trail[entry] = key.trail
             latest = max(latest, key.trail)
         if ticket is not None and ticket.engine.shape is not None and latest:
-            self._cut(ticket, latest * ticket.engine.shape.geometry.chunk_tokens)
+            passed = self._passed(ticket, latest * ticket.engine.shape.geometry.chunk_tokens)
+            # One that is yet to land would then be written down, so it waits for the next cut.
+            self._cut(ticket, [leaf for leaf in passed if not leaf.is_held])
 
     def settle(self, ticket: Ticket, end: int, now: float) -> None:
         """Its output has ended, with KV for so many tokens."""
-        self._cut(ticket, end)
+        self._cut(ticket, self._passed(ticket, end))
         for leaf in ticket.trail:
             self._keep(leaf, now)
         ticket.trail = {}
@@ -48,13 +50,16 @@ class Trails:
             for bit in bits(leaf.ram):
                 self._storage.write_behind(Chunk(leaf, bit), now)
 
-    def _cut(self, ticket: Ticket, end: int) -> None:
-        """Let go of what no hit near this token or after it needs."""
+    def _passed(self, ticket: Ticket, end: int) -> list[Entry]:
+        """What no hit near this token or after it needs."""
         if ticket.engine.shape is None or not ticket.trail:
-            return
+            return []
         geometry = ticket.engine.shape.geometry
         first = geometry.first_window(geometry.checkpoints(end, OUTPUT_MARGIN).start)
-        for leaf in [leaf for leaf, count in ticket.trail.items() if count <= first]:
+        return [leaf for leaf, count in ticket.trail.items() if count <= first]
+
+    def _cut(self, ticket: Ticket, leaves: list[Entry]) -> None:
+        for leaf in leaves:
             del ticket.trail[leaf]
             outputs = self.unsettled.get(leaf)
             if outputs is None:
