@@ -8,14 +8,17 @@ from tests.support.servers import lab  # noqa: E402, F401
 
 # These run first, so that neither of the two workers is left with a long file at the end.
 SLOW_FILES = (
+    "test_newest_vllm.py",
     "test_real_model.py",
     "test_own_engine.py",
     "test_models.py",
     "test_beside_nixl.py",
     "test_embedded.py",
     "test_pythons.py",
-    "test_newest_vllm.py",
     "test_make_gpu.py",
+    "test_checkpoints.py",
+    "test_machines.py",
+    "test_deepseek_v4.py",
 )
 
 
