@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.parameter import SharedWeightParameter
 
 from kvtier.engine.identity.checksum import checksum
 
 log = logging.getLogger(__name__)
+
+_MOST_SHRINKING = 8  # from 32 bits to 4
+_TORCH_FIELDS = vars(torch.nn.Module()).keys()
 
 
 def checksum_of(worker: Any) -> str | None:
@@ -19,22 +24,54 @@ def checksum_of(worker: Any) -> str | None:
         models = [worker.get_model()]
         if worker.vllm_config.speculative_config is not None:
             models.append(worker.get_draft_model())
-        modules = [module for model in models if model is not None for module in model.modules()]
+        layers = [layer for model in models if model is not None for layer in model.modules()]
         with torch.inference_mode():
-            return checksum(tensor for module in modules for tensor in _tensors(module))
+            return checksum(tensor for layer in layers for tensor in _weights(layer))
     except Exception as error:
         log.warning("kvtier: cannot read the weights in memory: %r", error)
         return None
 
 
-def _tensors(module: Any) -> Iterator[torch.Tensor]:
-    for name, parameter in module.named_parameters(recurse=False):
-        if isinstance(parameter, SharedWeightParameter):
-            yield from parameter.partitions.values()
-        elif name == "weight" and parameter.is_cpu and not parameter.numel():
-            yield _response(module)
-        else:
-            yield parameter
+def _weights(layer: Any) -> list[torch.Tensor]:
+    """A layer that has given up a parameter has repacked it, and holds it in some attribute."""
+    parameters = dict(layer.named_parameters(recurse=False))
+    if "cpu_linear" in vars(layer) and not layer.weight.numel():
+        parameters["weight"] = _response(layer)
+        return list(parameters.values())
+    buffers = layer.named_buffers(recurse=False)
+    scratch = layer._non_persistent_buffers_set
+    found = [*_within(parameters), *(each for name, each in buffers if name not in scratch)]
+    declared, _ = get_layerwise_info(layer).restore_metadata
+    kept = {name for name, each in parameters.items() if each.numel()}
+    given_up = [each for name, each in declared.items() if name not in kept]
+    # An attention layer's KV scales become buffers, and its attributes have the KV itself.
+    if _bytes(given_up) and not isinstance(layer, AttentionLayerBase):
+        found += _repacked(layer)
+    if _bytes(found) * _MOST_SHRINKING < _bytes(given_up):
+        raise LookupError(f"a {type(layer).__name__} keeps them out of reach")
+    return found
+
+
+def _repacked(layer: Any) -> Iterator[torch.Tensor]:
+    method = getattr(layer, "quant_method", None)  # only some layers have one
+    for owner in [layer, method] if method else [layer]:
+        yield from _within([v for name, v in vars(owner).items() if name not in _TORCH_FIELDS])
+
+
+def _within(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, SharedWeightParameter):
+        yield from value.partitions.values()
+    elif isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _within(each)
+    elif "triton_kernels" in type(value).__module__:  # MXFP4's weights and scales
+        yield from _within(vars(value))
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def _response(linear: Any) -> torch.Tensor:
