@@ -98,3 +98,13 @@ def test_beside_an_older_server_an_engine_says_so_once_and_recomputes(lab, model
         until(lambda: older.refused >= 15)  # it has five connections
     (line,) = lines
     assert f"version 1 against version {protocol.VERSION}" in line and "same release" in line
+
+
+def test_an_older_server_on_one_machine_is_not_asked_at_every_step(
+    lab, engine, server, monkeypatch
+):
+    monkeypatch.setattr("kvtier.protocol.client._RETRY_AFTER_REFUSAL_SECONDS", 1000)
+    with protocol_1.serving(lab.socket) as older:
+        rig = engine(sockets=[server.socket, lab.socket], tensor_parallel_size=2)
+        assert rig.ask(prompt(600), 200).sources == {"computed": 600}
+        assert older.refused <= 3  # a worker's two lanes, and the scheduler's delegate

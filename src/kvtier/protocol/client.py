@@ -129,6 +129,11 @@ class Client:
         if self.wire is not None:
             self.wire.drop_fd()
 
+    def restart(self, hello: Message) -> None:
+        """The next poll connects anew, unless the server has lately refused us."""
+        self.close()
+        self._hello = hello
+
     def close(self) -> None:
         self._before_close()
         if self.wire is not None:

@@ -11,7 +11,6 @@ _MOST_UNREAD = 4096
 
 class SchedulerClient:
     def __init__(self, socket: str, hello: SchedulerHello) -> None:
-        self._socket = socket
         self._client = Client(socket, hello)
         self._unread: list[ToClient | Lost] = []
         self._mutex = threading.Lock()
@@ -45,8 +44,7 @@ class SchedulerClient:
 
     def restart(self, hello: SchedulerHello) -> None:
         with self._mutex:
-            self._client.close()
-            self._client = Client(self._socket, hello)
+            self._client.restart(hello)
             self._unread = []
 
     def close(self) -> None:
