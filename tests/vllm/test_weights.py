@@ -120,6 +120,36 @@ def test_a_reset_that_is_asked_for_starts_cold_unless_the_weights_are_new(engine
 
 
 @pytest.mark.parametrize("rest", RESTS)
+def test_a_reset_that_is_asked_for_during_a_rest_counts_too(engine, rest):
+    rig, other, tokens = engine(), engine(), prompt(600)
+    rig.ask(tokens)
+    begin, end = RESTS[rest]
+    begin(rig.core)
+    assert rig.core.reset_prefix_cache(reset_connector=True)
+    end(rig.core)
+    assert hits(tokens, rig) == [0]
+    for each in (rig, other):
+        begin(each.core)
+        update(each, b"updated")
+        assert each.core.reset_prefix_cache(reset_connector=True)
+        end(each.core)
+    assert hits(tokens, rig, other) == [0, 512]
+
+
+def test_a_request_that_is_computed_anew_after_an_update_stores_for_the_new_weights(engine):
+    rig, other, tokens = engine(async_scheduling=False), engine(), prompt(600)
+    answer = rig.add(tokens, 600)
+    rig.run_until(lambda: len(answer.tokens) > 20 and not rig.tracker.stores.pending)
+    rig.workers[0].gpu.synchronize()
+    rig.core.pause_scheduler("keep", True)
+    for each in (rig, other):
+        update(each, b"updated")
+    rig.core.resume_scheduler()
+    rig.drain()
+    assert hits(tokens + answer.tokens, other) == [1024]
+
+
+@pytest.mark.parametrize("rest", RESTS)
 def test_weights_that_cannot_be_read_are_taken_to_have_changed(engine, monkeypatch, rest):
     monkeypatch.delattr(Worker, "get_model")
     rig, other, tokens = engine(), engine(), prompt(600)
@@ -140,6 +170,16 @@ def test_experts_out_of_sight_are_taken_to_have_changed_by_a_call(engine, monkey
     assert hits(tokens, rig) == [512]
     rig.core.collective_rpc("anything")
     assert hits(tokens, rig) == [0]
+
+
+def test_a_part_that_comes_back_says_nothing_of_the_experts_out_of_sight(engine, monkeypatch):
+    monkeypatch.setattr(weights.WeightWatch, "_has_experts_elsewhere", True)
+    rigs, tokens = (engine(), engine()), prompt(600)
+    for content in (b"updated", b"first"):
+        assert hits(tokens, *rigs) == [0, 512]
+        for rig in rigs:
+            update(rig, content)
+    assert hits(tokens, *rigs) == [0, 512]
 
 
 def test_health_checks_read_no_weights(engine, monkeypatch):

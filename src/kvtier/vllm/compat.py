@@ -87,6 +87,13 @@ def enclosing_core() -> Any:
     return _local_of(EngineCore.__init__, "self")
 
 
+def is_clearing_for_a_pause() -> bool:
+    """Whether vLLM itself is resetting the caches now, as it does to sleep or pause."""
+    from vllm.v1.engine.core import EngineCore
+
+    return _local_of(EngineCore._reset_caches, "self") is not None
+
+
 def _local_of(function: Any, name: str) -> Any:
     """A variable in the outermost running call of this function."""
     value, frame = None, inspect.currentframe()

@@ -56,7 +56,7 @@ class WeightWatch:
 
     def external_reset(self) -> None:
         """Sleep and pause make one too. A user's own asks that nothing stored so far be used."""
-        if self._is_paused:
+        if compat.is_clearing_for_a_pause():
             self._suspect()
         elif not self._is_unused:
             self._go_private("the cache was reset")
@@ -73,6 +73,8 @@ class WeightWatch:
         """Whoever writes weights by other means must do this, for vLLM's own cache."""
         if succeeded:
             self._device_has_kv = False
+            for state in self._tracker.requests.values():
+                self._tracker.preempt(state)  # no step says so until the engine has resumed
             if self._device_has_old_kv:
                 self._device_has_old_kv, self._is_unused = False, True
                 self._publish()
@@ -109,6 +111,9 @@ class WeightWatch:
             return
         if name_of_files:
             self._names[now] = name_of_files
+        elif now != before and self._has_experts_elsewhere:
+            # This rank's part may be as it once was, and the others' not.
+            self._names[now] = f"in memory, {readable(f'{name}, then {now}')}"
         if self._names.setdefault(now, f"in memory, {now}") != name or before is None:
             log.info("kvtier: the weights have changed, and KV is now shared under their name")
             self._epoch, self._is_unused = None, True
