@@ -12,7 +12,8 @@ NEWEST = Path(sys.prefix, "vllm-newest")
 
 
 @pytest.mark.e2e
-def test_the_contract_holds_on_the_newest_vllm():
+@pytest.mark.parametrize("half", [0, 1])  # together they near one test's time limit
+def test_the_contract_holds_on_the_newest_vllm(half):
     environment = os.environ | {"PYTHONPATH": str(NEWEST)}
 
     def python(*arguments):
@@ -24,4 +25,5 @@ def test_the_contract_holds_on_the_newest_vllm():
 
     found = python("-c", "import importlib.util as u; print(u.find_spec('vllm').origin)")
     assert found.startswith(str(NEWEST)), "run scripts/setup.sh"
-    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/vllm")
+    files = sorted(ROOT.glob("tests/vllm/**/test_*.py"))[half::2]
+    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files)

@@ -149,9 +149,9 @@ def glm5_next(config):
 
 @built_by
 def qwen4_exp(config):
-    if NEWEST:
+    try:
         from vllm.models.qwen4_exp.common.qsa_indexer import QSACompressedKeyCache, QSARawKeyCache
-    else:
+    except ImportError:  # until 0.34
         from vllm.models.qwen4_exp.common.qsa_cache import QSACompressedKeyCache
         from vllm.models.qwen4_exp.common.qsa_cache import QSAKeyStateCache as QSARawKeyCache
 

@@ -69,7 +69,7 @@ def in_a_child(test):
 def beside_nixl(role, server):
     """The connectors as `kvtier run` wires them."""
     theirs, variables = nixl(role)
-    os.environ |= variables
+    os.environ |= variables | {"UCX_MODULES": "^cuda"}  # it would find our double of the driver
     theirs["kv_connector_extra_config"] = {"num_threads": 0}
     multi = json.loads(wired(["--kv-transfer-config", json.dumps(theirs)])[-1])
     ours = multi["kv_connector_extra_config"]["connectors"][-1]
