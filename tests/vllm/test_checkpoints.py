@@ -51,6 +51,18 @@ def test_state_that_a_decode_passes_is_kept(engine, async_scheduling):
     assert rig.ask(tokens).cached == 768
 
 
+@pytest.mark.parametrize("length", [700, 897, 1000, 2200])
+def test_steps_that_vllm_aligns_to_half_a_block_still_leave_the_right_state(engine, length):
+    """On a CPU its scheduler keeps the default size, whatever the groups' blocks have grown to."""
+    rig = engine("recurrent", block_size=256, max_num_batched_tokens=384)
+    rig.scheduler.cache_config.block_size = 128
+    answer = rig.add(tokens := prompt(length))
+    request, ends = rig.scheduler.requests[answer.id], set()
+    rig.run_until(lambda: ends.add(request.num_computed_tokens) or answer.tokens)
+    assert {end + 128 for end in ends if end % 256 == 128 and end + 128 < length} <= ends
+    assert rig.ask(tokens + prompt(5)).cached == length // 256 * 256
+
+
 def test_a_system_prompt_hits_once_it_has_been_seen_to_be_shared(rig, server):
     system = prompt(1300)
     answers = [rig.ask(system + prompt(1000)) for _ in range(3)]

@@ -13,12 +13,18 @@ from kvtier.vllm.scheduler.request import tokens_with_kv
 
 class Retention:
     def __init__(
-        self, tracker: RequestTracker, manager: Any, groups: Sequence[Group], stops_at_end: bool
+        self,
+        tracker: RequestTracker,
+        manager: Any,
+        groups: Sequence[Group],
+        cache_config: Any,
+        stops_at_end: bool,
     ) -> None:
-        """`stops_at_end`: vLLM saves state at a prompt's last chunk without being told to."""
+        """`stops_at_end`: vLLM saves state at a prompt's last block without being told to."""
         self._tracker = tracker
+        self._cache_config = cache_config
         self._stops_at_end = stops_at_end
-        self._is_recurrent = any(group.recurrent for group in groups)
+        self._state_tokens = max((g.block_tokens for g in groups if g.recurrent), default=0)
         for each, group in zip(manager.coordinator.single_type_managers, groups, strict=True):
             if group.window is not None:
                 self._extend(each, group)
@@ -26,11 +32,15 @@ class Retention:
     def stop_prefill(self, state: RequestState, computed: int) -> None:
         """State exists only where a step ends, and vLLM ends one at this boundary."""
         request = state.request
-        if not self._is_recurrent:
+        if not self._state_tokens:
             return
         stops = self._states(state) | {request.fork}
-        if self._stops_at_end:
-            size = self._tracker.session.geometry.chunk_tokens
+        size = self._tracker.session.geometry.chunk_tokens
+        if self._cache_config.block_size < self._state_tokens:
+            # vLLM aligns steps to those smaller blocks, as on a CPU. A step from within a state's
+            # block and past its end would leave the earlier state there, under the end's hash.
+            stops.add(computed + -computed % self._state_tokens)
+        elif self._stops_at_end:
             stops -= {(request.prompt_tokens - 1) // size * size} - {request.fork}
         later = [stop for stop in stops if stop > computed]
         request.native.shared_prefix_boundary = min(later, default=request.fork)

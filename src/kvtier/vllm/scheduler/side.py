@@ -56,7 +56,9 @@ class SchedulerSide:
             settings.socket, hello, self._blocks, self._events, settings.prefill_speed
         )
         stops_at_end = not self._lookahead and block_tokens == self._hash_tokens
-        self._retention = Retention(self.tracker, manager, hello.groups, stops_at_end)
+        self._retention = Retention(
+            self.tracker, manager, hello.groups, vllm_config.cache_config, stops_at_end
+        )
         if vllm_config.speculative_config and self.tracker.session.geometry.has_windows:
             self._retention.store_before_freeing(manager.coordinator)
         files = namespace.size_of_files(vllm_config, settings.weights_id)
