@@ -69,7 +69,8 @@ def test_a_system_prompt_hits_once_it_has_been_seen_to_be_shared(rig, server):
     # A tile of chunked attention begins at 1,024, so a hit there needs no window.
     assert answers[1].cached <= (1024 if rig.kind == "chunked" else 0)
     assert answers[2].cached == 1280
-    assert explained(server, answers[1])["missed"].keys() == {"no checkpoint"}
+    missed = {"no checkpoint": 1280 - answers[1].cached, "never stored": 1020}
+    assert explained(server, answers[1])["missed"] == missed
 
 
 def test_requests_that_arrive_together_show_where_they_part(rig):

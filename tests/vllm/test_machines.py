@@ -5,7 +5,7 @@ import pytest
 from kvtier.tools.harness.processes import wait_until
 from tests.vllm.conftest import started_server
 from tests.vllm.rig import prompt
-from tests.vllm.test_faults import flip_a_byte, frozen
+from tests.vllm.test_faults import explained, flip_a_byte, frozen
 from tests.vllm.test_restore import CONTEXT_PARALLEL
 
 ENGINES = {
@@ -72,7 +72,10 @@ def test_no_load_starts_for_what_one_machine_has_lost(spanning, servers, machine
     rig.ask(tokens)
     servers[machine].clear()
     failed = [server.status()["failed_transfers"] for server in servers]
-    assert [rig.ask(tokens).sources for _ in range(2)] == [MISS, HIT]
+    answers = [rig.ask(tokens) for _ in range(2)]
+    assert [answer.sources for answer in answers] == [MISS, HIT]
+    reason = "not on every machine" if machine else "cleared"
+    assert explained(servers[0], answers[0])["missed"][reason] >= 1024
     assert [server.status()["failed_transfers"] for server in servers] == failed
 
 

@@ -17,6 +17,7 @@ class Reason(StrEnum):
     CHECKSUM = "failed its checksum"
     NAMESPACE = "another namespace"
     NO_CHECKPOINT = "no checkpoint"
+    OTHER_MACHINE = "not on every machine"
 
 
 class IndexListener:

@@ -146,6 +146,7 @@ class Lookups:
         )
         if match.shape.windows:
             result.shared = match.shared
+            ticket.shared_tokens = match.tokens(match.shared)
             result.ends = match.ends() if ticket.engine.has_other_machines else None
         if result != ticket.result:
             self._send(ticket, result)

@@ -49,6 +49,7 @@ class Ticket:
         self.fetched: dict[Entry, int] = {}  # read for it, and not yet loaded
 
         self.hit_tokens = 0
+        self.shared_tokens = 0  # its hit, had there been a checkpoint where it parts from others
         self.beyond_hit = Reason.NEVER_STORED
         self.within_hit = Reason.LATE  # why a hit was not used after all
         self.note("arrived", now)
@@ -73,10 +74,14 @@ class Ticket:
         declined = min(started.declined, computed)
         failed = max(0, unused - declined)
         beyond = Reason.NAMESPACE if trace.differing_fields else self.beyond_hit
+        missed, unshared = computed - declined - failed, 0
+        if beyond is Reason.NO_CHECKPOINT:
+            unshared = min(missed, max(0, total - self.shared_tokens))
         for reason, count in (
             (Reason.CHEAPER, declined),
             (self.within_hit, failed),
-            (beyond, computed - declined - failed),
+            (beyond, missed - unshared),
+            (Reason.NEVER_STORED, unshared),
         ):
             if count:
                 trace.missed[reason.value] = trace.missed.get(reason.value, 0) + count

@@ -100,6 +100,8 @@ class Tickets:
             return
         if ticket.state in (TicketState.UNANSWERED, TicketState.PROBING) and ticket.lookup.awaits:
             ticket.beyond_hit = Reason.LATE
+        if ticket.state is TicketState.WAITING and engine.has_other_machines:
+            ticket.within_hit = Reason.OTHER_MACHINE  # it has not even tried to load our part
         ticket.count_tokens(started, self._stats, now)
         if engine.shape and not engine.shape.full.shards and ticket.path_hold is None:
             # Only these empty entries can link its windows to those of requests that part from it.
