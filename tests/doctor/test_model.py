@@ -84,12 +84,12 @@ def test_a_dense_model_goes_by_vllms_file_and_the_connectors_keys(ask, tmp_path)
 def test_gemmas_windows_are_counted_once_a_conversation(ask):
     chunk = 256 * 16 * 128 * 2 * 2  # of one layer
     conversation = 10 * 78 * chunk + 52 * 5 * chunk
-    assert ask("--ram 1GB -- vllm serve m", GEMMA_3_27B) == (
+    assert ask("--ram 9GB -- vllm serve m", GEMMA_3_27B) == (
         0,
         [
             "ok m is served: 81.9 kB a token and 545 MB of windows or state a conversation, "
             "in chunks of 256 tokens",
-            f"ok RAM of 1 GB holds {10**9 * 20_000 // conversation:,} tokens, "
+            f"ok RAM of 9 GB holds {9 * 10**9 * 20_000 // conversation:,} tokens, "
             "in conversations of 20,000",
         ],
     )
@@ -100,6 +100,12 @@ def test_a_refusal_is_one_line(ask, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     code, (line,) = ask("-- vllm serve m --distributed-executor-backend external_launcher")
     assert code == 1 and line.startswith("FAIL kvtier needs one scheduler for all ranks")
+
+
+@with_vllm
+def test_vllms_own_offloading_is_refused(ask):
+    code, (line,) = ask("-- vllm serve m --kv-offloading-size 1")
+    assert code == 1 and line.endswith("drop --kv-offloading-size")
 
 
 @with_vllm
@@ -141,6 +147,9 @@ def test_state_is_counted_for_two_boundaries_of_the_longest_conversation():
         "ok RAM of 40.5 MB holds 20,480 tokens, in conversations of 2,048",
         "warn the draft model's KV is left out",
     ]
+    assert texts(report, ram=4_000_000)[1] == (
+        "warn RAM of 4 MB holds less than one conversation of 2,048 tokens, which takes 4.05 MB"
+    )
 
 
 def test_a_chunk_must_fit_the_model_and_the_pool():

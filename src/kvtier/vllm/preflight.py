@@ -23,8 +23,14 @@ def install(connector: str) -> None:
     create = arguments.EngineArgs.create_engine_config
 
     @functools.wraps(create)
-    def create_and_check(*args: Any, **kwargs: Any) -> Any:
-        config = create(*args, **kwargs)
+    def create_and_check(self: Any, *args: Any, **kwargs: Any) -> Any:
+        transfer = self.kv_transfer_config
+        is_ours = isinstance(transfer, arguments.KVTransferConfig) and transfer.has_connector(
+            connector
+        )
+        if is_ours and self.kv_offloading_size is not None:
+            raise Refusal("vLLM would offload in place of kvtier: drop --kv-offloading-size")
+        config = create(self, *args, **kwargs)
         if config.kv_transfer_config and config.kv_transfer_config.has_connector(connector):
             from kvtier.vllm.support import check_engine
 

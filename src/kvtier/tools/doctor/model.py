@@ -86,14 +86,17 @@ def _sizes(report: Report, settings: Settings) -> Iterator[Finding]:
     yield ok(f"{report.model} is served: {' and '.join(costs)}{where}, in chunks of {size} tokens")
     for tier, capacity in capacities.items():
         subject = f"{tier} of {format_size(capacity)} holds"
-        if windows:
-            held = capacity * tokens // (full * chunks + windows)
-            text = f"{subject} {held:,} tokens, in conversations of {tokens:,}"
+        advice = "Raise --ram." if tier == "RAM" else "Raise --disk-size."
+        conversation = full * chunks + windows
+        if not windows:
+            text = f"{subject} {capacity // full * size:,} tokens"
+            yield ok(text) if capacity >= full else warn(text, advice)
+        elif capacity >= conversation:
+            held = capacity * tokens // conversation
+            yield ok(f"{subject} {held:,} tokens, in conversations of {tokens:,}")
         else:
-            held = capacity // full * size
-            text = f"{subject} {held:,} tokens"
-        flag = "--ram" if tier == "RAM" else "--disk-size"
-        yield ok(text) if held >= size else warn(text, f"Raise {flag}.")
+            needed = f"{tokens:,} tokens, which takes {format_size(conversation)}"
+            yield warn(f"{subject} less than one conversation of {needed}", advice)
 
 
 def _server(settings: Settings) -> tuple[int, dict[str, int]]:
