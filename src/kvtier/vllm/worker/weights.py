@@ -53,8 +53,10 @@ def _weights(layer: Any) -> list[torch.Tensor]:
 
 
 def _repacked(layer: Any) -> Iterator[torch.Tensor]:
-    method = getattr(layer, "quant_method", None)  # only some layers have one
-    for owner in [layer, method] if method else [layer]:
+    owners = [layer]
+    if hasattr(layer, "quant_method") and layer.quant_method is not None:
+        owners.append(layer.quant_method)
+    for owner in owners:
         yield from _within([v for name, v in vars(owner).items() if name not in _TORCH_FIELDS])
 
 
