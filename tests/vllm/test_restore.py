@@ -44,6 +44,22 @@ def test_a_prefix_comes_back_from_ram_and_from_disk(engine, server, name):
     assert (from_disk.tokens, from_disk.cached) == (cold.tokens, 1024)
 
 
+def test_models_whose_layers_differ_only_in_their_windows_both_hit_on_disk(engine, own_server):
+    """From vLLM 0.35 a spec does not name its window, so their shards have the same ids."""
+    server = own_server()
+    rigs = [
+        engine(server=server, **ENGINES[n]) for n in ("chunked local attention", "a dflash window")
+    ]
+    prompts = [prompt(1100) for _ in rigs]
+    for rig, tokens in zip(rigs, prompts, strict=True):
+        rig.ask(tokens)
+    for _ in range(2):  # a load must leave the files where they are found
+        server.wait_until_idle()
+        server.clear("ram")
+        for rig, tokens in zip(rigs, prompts, strict=True):
+            assert rig.ask(tokens).sources == {"disk": 1024, "computed": 76}
+
+
 @pytest.mark.parametrize("name", ENGINES)
 @pytest.mark.parametrize("lengths", [(2, 1100), (1024, 1025)])
 def test_a_decoder_computes_one_token_of_a_handed_off_prompt(engine, name, lengths):

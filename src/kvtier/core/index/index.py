@@ -70,16 +70,17 @@ class Index:
             entries.append(entry)
         return entries
 
-    def windows_of(self, entry: Entry) -> Entry:
-        """The position's leaf of windows, which is made if there is none."""
+    def windows_of(self, entry: Entry, mask: int) -> Entry:
+        """The position's leaf for these shards' windows, which is made if there is none."""
         if entry.windows is None:
             entry.windows = Entry(entry.prefix_hash, entry.visit, entry.table, parent=entry)
         windows = entry.windows
-        # Files that were recovered before any engine had said that they are windows.
-        if entry.disk & entry.table.windowed:
+        # A recovered file's name does not say that it is a window. Nor does its shard: another
+        # model may have the same one with full attention.
+        if entry.disk & mask:
             self.catch_up(entry)
             self.catch_up(windows)
-            for bit in bits(entry.disk & entry.table.windowed):
+            for bit in bits(entry.disk & mask):
                 if not windows.disk & bit:
                     self._put_file(windows, bit, entry.file(bit))
                 self._take_files(entry, bit)

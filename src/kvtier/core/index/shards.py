@@ -48,9 +48,7 @@ class ShardTable:
         self._shards: list[Shard] = []
         self.sizes = _Sizes()
         self.padded_sizes = _Sizes()
-        # A file's name does not tell these apart, so they are known once an engine has joined.
-        self.full = 0
-        self.windowed = 0
+        self.full = 0  # those that some engine has said are of full attention
 
     def add(self, shard: Shard) -> int:
         bit = self.masks.get(shard)
@@ -93,8 +91,6 @@ class ShardSet(dict[ShardTable, int]):
 
     def __missing__(self, table: ShardTable) -> int:
         mask = self[table] = sum(map(table.add, self.shards))
-        if self.windowed:
-            table.windowed |= mask
-        else:
+        if not self.windowed:
             table.full |= mask
         return mask

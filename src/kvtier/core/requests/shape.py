@@ -38,14 +38,13 @@ class Shape:
 
     def windows_of(self, position: Entry) -> Entry:
         """Its leaf of windows, which is made if there is none."""
-        self._window_mask(position)
-        return self._index.windows_of(position)
+        return self._index.windows_of(position, self._window_mask(position))
 
     def existing_windows(self, positions: Sequence[Entry]) -> list[Entry | None]:
         """The leaf of each position that has any of our windows."""
         for position in positions:
             if position.disk & self._window_mask(position):
-                self._index.windows_of(position)
+                self.windows_of(position)
         return [position.windows for position in positions]
 
     def needed_windows(self, end: int) -> dict[int, list[ShardSet]]:
@@ -58,7 +57,6 @@ class Shape:
         return dict(sorted(needed.items()))
 
     def _window_mask(self, position: Entry) -> int:
-        """Asking also teaches the position's table which of its shards are windows."""
         mask = 0
         for shards in self.windows.values():
             mask |= shards[position.table]

@@ -50,8 +50,8 @@ class Recovery:
         if entry.parent is None and file.parent and not file.parent.startswith(entry.prefix_hash):
             parent = index.entry(file.parent[:HASH_BYTES], None, table, entry.visit)
             index.entry(entry.prefix_hash, parent, table, entry.visit)
-        if bit & table.windowed:
-            entry = index.windows_of(entry)
+        if entry.windows is not None and bit & (entry.windows.ram | entry.windows.disk):
+            entry = index.windows_of(entry, bit)  # or else the first lookup moves it there
             index.catch_up(entry)
         chunk = Chunk(entry, bit)
         if entry.disk & bit:
