@@ -136,10 +136,12 @@ def test_a_reset_that_is_asked_for_during_a_rest_counts_too(engine, rest):
     assert hits(tokens, rig, other) == [0, 512]
 
 
-def test_a_request_that_is_computed_anew_after_an_update_stores_for_the_new_weights(engine):
+def test_a_request_that_is_computed_anew_after_an_update_stores_under_its_name(engine, server):
     rig, other, tokens = engine(async_scheduling=False), engine(), prompt(600)
+    rig.ask(tokens)  # so that no store holds blocks at the pause
+    server.wait_until_idle()
     answer = rig.add(tokens, 600)
-    rig.run_until(lambda: len(answer.tokens) > 20 and not rig.tracker.stores.pending)
+    rig.run_until(lambda: len(answer.tokens) > 20)
     rig.workers[0].gpu.synchronize()
     rig.core.pause_scheduler("keep", True)
     for each in (rig, other):
