@@ -23,6 +23,7 @@ SOURCES = ("device", *TIERS, "handoff", "computed")
 REUSED = ("device", *TIERS)  # a hand-off is not reuse
 
 Source = Literal["device", "ram", "disk", "remote", "handoff", "computed"]
+Stop = Literal["", "tool_use", "end_turn", "max_tokens", "abort"]  # how a turn ended, if known
 PrefixHash = Annotated[bytes, Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]

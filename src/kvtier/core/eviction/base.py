@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from kvtier.protocol import Stop
+
 
 class Visit(Struct, eq=False, gc=False):
     """One request's use of a prefix. Policies subclass it to remember more."""
@@ -47,6 +49,10 @@ class Ranking(ABC, Generic[Tail]):
     @abstractmethod
     def __iter__(self) -> Iterator[Tail]: ...
 
+    @abstractmethod
+    def part(self) -> "Ranking[Tail]":
+        """An empty ranking in the same order, for some of the tails. It is cheap to make."""
+
 
 class Policy(ABC):
     """Watches the traffic once for all tiers, and gives each tier a ranking."""
@@ -61,6 +67,9 @@ class Policy(ABC):
     def visit(self, keys: Sequence[bytes], chunk_bytes: int, now: float) -> Visit:
         """A request arrived for these positions of `chunk_bytes` each, cached or not."""
         return Visit(now)
+
+    def end(self, visit: Visit, output_tokens: int, stop: Stop, now: float) -> None:  # noqa: B027
+        """The request of this visit has ended."""
 
     def worth(self, visit: Visit, now: float) -> float:
         """How likely it is, from 0 to 1, that the chunks of this visit are used again."""

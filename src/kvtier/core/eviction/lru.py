@@ -56,6 +56,9 @@ class LruRanking(Ranking[Tail]):
     def __iter__(self) -> Iterator[Tail]:
         return iter(self._items)
 
+    def part(self) -> Ranking[Tail]:
+        return LruRanking()
+
     def _pop(self) -> _Item[Tail]:
         if self._old_heap and (not self._heap or self._old_heap[0] < self._heap[0]):
             return heapq.heappop(self._old_heap)

@@ -22,7 +22,7 @@ class SampledRanking(Ranking[Tail]):
     list is a fair sample.
     """
 
-    def __init__(self, score: Score) -> None:
+    def __init__(self, score: Score, rng: random.Random | None = None) -> None:
         self.score = score
         self.victim_score = 0.0  # of the latest tail chosen
         self._bins: list[list[Tail]] = [[]]
@@ -30,7 +30,7 @@ class SampledRanking(Ranking[Tail]):
         self._shortlist: dict[Tail, None] = {}
         self._victim: Visit | None = None  # whose chunks are being evicted
         self._chosen_at = 0.0
-        self._random = random.Random(0)
+        self._random = rng or random.Random(0)
 
     def add(self, tail: Tail) -> None:
         self._bin(tail).append(tail)
@@ -68,6 +68,9 @@ class SampledRanking(Ranking[Tail]):
 
     def __iter__(self) -> Iterator[Tail]:
         return chain.from_iterable(self._bins)
+
+    def part(self) -> Ranking[Tail]:
+        return SampledRanking(lambda visit, now: self.score(visit, now), self._random)
 
     def _sample(self, evictable: Callable[[Tail], bool]) -> list[Tail]:
         sample: list[Tail] = []
