@@ -10,11 +10,11 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer, so its engines recompute every prompt."
       - alert: KVTierNoEngine
-        expr: max by (instance) (kvtier_engine_ready) == 0
+        expr: kvtier_engines == 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has lost all its engines. See their logs."
+          summary: "{{ $labels.instance }} has no engine. See their logs, and the socket that they were given."
       - alert: KVTierLoopLags
         expr: >-
           sum by (instance) (rate(kvtier_loop_lag_seconds_count[5m]))

@@ -87,6 +87,7 @@ class World:
         self.pool = Pool(self.config)
         self.ops, self.jobs, self.receivers, self.mail = [], [], {}, {}
         self.cache = Cache(self.config, self, self.now)
+        self.cache.storage.set_time(self.now)
 
     def restart(self):
         """As after kill -9."""
@@ -123,6 +124,11 @@ class World:
             self.pool.enter("move", offset, size, writes=True)
             pages, _ = self.pool.users.pop("move")
         self.pool.pages[pages.start : pages.stop] = contents
+
+    def zero(self, offset, size):
+        for start in range(offset, offset + size, PAGE_BYTES):
+            self.pool.enter("zero", start, PAGE_BYTES, writes=True)
+            self.pool.write("zero", None)
 
     def record(self, *request):
         pass
@@ -185,16 +191,17 @@ class World:
     @staticmethod
     def _perform(op, store):
         if isinstance(op, Probe):
-            op.found = {key for row in op.rows for key in row if key in store}
+            op.found = {key: 0.0 for row in op.rows for key in row if key in store}
         elif isinstance(op, Wipe):
             store.clear()
         elif isinstance(op, Scan):
             names = [name for name in store if name.key[0] % SCAN_CURSORS == op.cursor]
-            op.found = [StoredChunk(name.key, name.parent, name.size, 1.0) for name in names]
+            op.found = [StoredChunk(*name[:3], 1.0, name.tenant) for name in names]
             op.cursor = op.cursor + 1 if op.cursor + 1 < SCAN_CURSORS else None
 
     def tick(self, seconds=TICK_SECONDS):
         self.now += seconds
+        self.cache.storage.set_time(self.now)
         self.cache.tick(self.now)
         self.cache.advance(self.now)
 

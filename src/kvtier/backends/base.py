@@ -31,9 +31,6 @@ class Backend(ABC):
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome: ...
 
     @abstractmethod
-    def write(self, refs: list[ChunkRef], pool: memoryview) -> None: ...
-
-    @abstractmethod
     def delete(self, refs: list[ChunkRef]) -> None: ...
 
     @abstractmethod
@@ -53,6 +50,10 @@ class LocalBackend(Backend):
     purged = 0  # chunks so far
 
     @abstractmethod
+    def write(self, refs: list[ChunkRef], pool: memoryview, stored: float = 0.0) -> None:
+        """A scan gives their ages as from the Unix time `stored`, or without it from now."""
+
+    @abstractmethod
     def scan(self, cursor: int) -> tuple[list[StoredChunk], int | None]:
         """Some of its chunks, and the cursor for the next call. The first cursor is 0."""
 
@@ -62,11 +63,29 @@ class LocalBackend(Backend):
 
 
 class RemoteBackend(Backend):
-    """Other servers write to it too, so it is asked for each prefix."""
+    """Other servers write to it too, so it is asked for each prefix.
+
+    An entry's name has its tenant in it. Under an age limit, an older entry counts as absent.
+    """
 
     @abstractmethod
-    def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
-        """Which keys exist. It may stop after a row that lacks one of its first `essential`.
+    def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
+        """It skips those that are there."""
 
-        It may also stop after `search_seconds`, and is then asked for the rest.
+    @abstractmethod
+    def probe(
+        self, rows: list[list[bytes]], essential: int, tenant: bytes = b""
+    ) -> dict[bytes, float]:
+        """The keys that exist, with their ages if there is a limit.
+
+        It may stop after a row that lacks one of its first `essential`. It may also stop after
+        `search_seconds`, and is then asked for the rest.
         """
+
+    @abstractmethod
+    def erase(self, tenant: bytes) -> None:
+        """Delete all of this tenant's entries."""
+
+    @abstractmethod
+    def expire(self, max_age: float) -> None:
+        """Delete the entries that are older, unless the store is sure to do so itself."""

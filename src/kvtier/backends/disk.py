@@ -1,7 +1,7 @@
 """A file per chunk, read and written straight between the disk and the pool.
 
-Layout 1 is DIRECTORY/kvtier/v1/<first byte of the key>/<key>.<parent key>.<length>. The name
-holds all that the index needs, so a restart opens no file.
+Layout 1 is DIRECTORY/kvtier/v1/<first byte of the key>/<key>.<parent key>.<length>, and then
+.<tenant> if it has one. The name holds all that the index needs, so a restart opens no file.
 """
 
 import contextlib
@@ -20,12 +20,13 @@ from kvtier.backends.folder import Folder
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
 from kvtier.core.index.pages import PAGE_BYTES, padded
 from kvtier.core.tiers.ops import ChunkRef, Outcome, StoredChunk
-from kvtier.protocol.keys import HASH_BYTES, KEY_BYTES
+from kvtier.protocol.keys import HASH_BYTES, KEY_BYTES, TENANT_BYTES
 
 log = logging.getLogger(__name__)
 
 _KEY = f"[0-9a-f]{{{2 * KEY_BYTES}}}"
-_NAME = re.compile(rf"({_KEY})\.({_KEY}|)\.([1-9][0-9]{{0,11}})")
+_TENANT = f"[0-9a-f]{{{2 * TENANT_BYTES}}}"
+_NAME = re.compile(rf"({_KEY})\.({_KEY}|)\.([1-9][0-9]{{0,11}})(?:\.({_TENANT}))?")
 _SUBFOLDERS = 256
 _FILES_PER_SCAN = 2048
 _TURN_SECONDS = 0.25
@@ -63,7 +64,8 @@ class Disk(LocalBackend):
         self._folder.close()
 
     def path(self, ref: ChunkRef) -> str:
-        return f"{self.root}/{ref.key[:1].hex()}/{ref.key.hex()}.{ref.parent.hex()}.{ref.size}"
+        path = f"{self.root}/{ref.key[:1].hex()}/{ref.key.hex()}.{ref.parent.hex()}.{ref.size}"
+        return f"{path}.{ref.tenant.hex()}" if ref.tenant else path
 
     def check(self) -> None:
         with self._checking:
@@ -91,7 +93,7 @@ class Disk(LocalBackend):
         intact = whole and is_intact(header[:HEADER_BYTES], ref.key, slot[: ref.size])
         return Outcome.OK if intact else Outcome.CORRUPT
 
-    def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
+    def write(self, refs: list[ChunkRef], pool: memoryview, stored: float = 0.0) -> None:
         # No fsync: after a power cut, the checksum turns a torn file into a miss.
         for ref in refs:
             slot = pool[ref.offset : ref.offset + padded(ref.size)]
@@ -100,11 +102,11 @@ class Disk(LocalBackend):
             path = self.path(ref)
             _pages.write[:HEADER_BYTES] = header_for(ref.key, slot[: ref.size])
             try:
-                self._write_file(path, slot)
+                self._write_file(path, slot, stored)
             except FileNotFoundError:
                 self._folder.make(self.root)
                 self._folder.make(Path(path).parent)
-                self._write_file(path, slot)
+                self._write_file(path, slot, stored)
 
     def delete(self, refs: list[ChunkRef]) -> None:
         self._folder.confirm()
@@ -124,6 +126,16 @@ class Disk(LocalBackend):
         self._folder.confirm()
         with contextlib.suppress(FileNotFoundError):
             self.root.rename(self._folder.path / f"{_WIPED}{os.urandom(4).hex()}")
+
+    def sync(self) -> None:
+        """So that no power cut brings back what has been deleted."""
+        for subfolder in _listing(self.root):
+            with contextlib.suppress(*_GONE):
+                fd = os.open(self.root / subfolder, os.O_RDONLY | os.O_DIRECTORY)
+                try:
+                    os.fsync(fd)
+                finally:
+                    os.close(fd)
 
     def purge(self) -> None:
         failures: list[OSError] = []
@@ -151,7 +163,8 @@ class Disk(LocalBackend):
                         ages[position] = max(0, now - os.stat(f"{path}/{name}").st_mtime)
                     except OSError:
                         continue
-                yield StoredChunk(key, bytes.fromhex(match[2]), int(match[3]), ages[position])
+                parent, tenant = bytes.fromhex(match[2]), bytes.fromhex(match[4] or "")
+                yield StoredChunk(key, parent, int(match[3]), ages[position], tenant)
             elif name.endswith(".tmp"):
                 with contextlib.suppress(OSError):
                     os.unlink(f"{path}/{name}")
@@ -171,11 +184,13 @@ class Disk(LocalBackend):
         _remove_if_empty(subfolder)
         return failures
 
-    def _write_file(self, path: str, slot: memoryview) -> None:
+    def _write_file(self, path: str, slot: memoryview, stored: float) -> None:
         temporary, flags = f"{path}.tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         try:
             if self._transfer(temporary, flags, _pages.write, slot) < PAGE_BYTES + len(slot):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if stored:
+                os.utime(temporary, (stored, stored))
             os.rename(temporary, path)
         except OSError:
             with contextlib.suppress(OSError):

@@ -41,6 +41,9 @@ class Pool:
     def move(self, source: int, target: int, size: int) -> None:
         ctypes.memmove(self._address + target, self._address + source, size)
 
+    def zero(self, offset: int, size: int) -> None:
+        ctypes.memset(self._address + offset, 0, size)
+
     def _touch(self, start: int) -> None:
         size = min(_TOUCH_BYTES, self.size - start)
         if not populate(self._address + start, size):

@@ -10,17 +10,19 @@ from kvtier.settings import suggest
 _PACKAGES = {"s3": "obstore botocore", "valkey": "valkey"}
 
 
-def open_remote(url: str, ttl: float, timeout: float) -> RemoteBackend:
+def open_remote(
+    url: str, ttl: float, timeout: float, max_age: float | None = None
+) -> RemoteBackend:
     """Does not connect, so a remote that is down at start is only an outage."""
     extra = "s3" if url.lower().startswith("s3:") else "valkey"
     try:
         if extra == "s3":
             from kvtier.backends.s3 import S3
 
-            return S3(url, timeout)
+            return S3(url, timeout, max_age)
         from kvtier.backends.valkey import Valkey
 
-        return Valkey(url, ttl, timeout)
+        return Valkey(url, ttl, timeout, max_age)
     except ModuleNotFoundError:
         raise UserError(
             f"This remote needs the extra kvtier[{extra}]. Run `pip install '.[{extra}]'` in "

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from kvtier.backends import unlabelled
 from kvtier.backends.base import Backend, LocalBackend, LostError, RemoteBackend, UndeletedError
 from kvtier.core.tiers.ops import Check, Delete, Op, Outcome, Probe, Purge, Read, Scan, Wipe, Write
 
@@ -45,13 +46,15 @@ class Runner:
     def _perform(self, op: Op) -> None:
         backend = self.backend
         match op:
+            case Read() if isinstance(backend, RemoteBackend):
+                op.outcome = unlabelled.read(backend, op.ref, self._pool)
             case Read():
                 op.outcome = backend.read(op.ref, self._pool)
-                if op.outcome is Outcome.CORRUPT and isinstance(backend, RemoteBackend):
-                    backend.delete([op.ref])  # or it would never be written again
-            case Write():
-                self._delete(op)
+            case Write() if isinstance(backend, RemoteBackend):
                 backend.write(op.refs, self._pool)
+            case Write() if isinstance(backend, LocalBackend):
+                self._delete(op)
+                backend.write(op.refs, self._pool, op.stored)
             case Delete():
                 self._delete(op)
                 op.outcome = Outcome.ERROR if op.undeleted else Outcome.OK
@@ -60,7 +63,7 @@ class Runner:
             case Wipe():
                 backend.wipe()
             case Probe() if isinstance(backend, RemoteBackend):
-                op.found = backend.probe(op.rows, op.essential)
+                op.found = unlabelled.probe(backend, op)
             case Scan(cursor=int(cursor)) if isinstance(backend, LocalBackend):
                 op.found, op.cursor = backend.scan(cursor)
             case Purge() if isinstance(backend, LocalBackend):

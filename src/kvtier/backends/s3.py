@@ -1,6 +1,8 @@
 """An S3 bucket as the remote tier."""
 
 import ctypes
+import functools
+import math
 import os
 import re
 import time
@@ -21,20 +23,20 @@ from kvtier.backends.remote import url_options
 from kvtier.core.tiers.lower import search_seconds
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
-from kvtier.protocol.keys import KEY_BYTES
+from kvtier.protocol.keys import KEY_BYTES, TENANT_BYTES
 from kvtier.settings import without_credentials
 
 _OPTIONS = ("endpoint", "region")
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _FOLDER = f"kvtier-v{FORMAT}"
-_OURS = re.compile(rf"{_FOLDER}/[0-9a-f]{{{2 * KEY_BYTES}}}")
+_OURS = re.compile(rf"{_FOLDER}/([0-9a-f]{{{2 * TENANT_BYTES}}}/)?[0-9a-f]{{{2 * KEY_BYTES}}}")
 _PARALLEL_REQUESTS = 64
 _STREAM_BYTES = 1 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class S3(RemoteBackend):
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, max_age: float | None = None) -> None:
         parts = urlsplit(url)
         config: dict[str, Any] = url_options(url, _OPTIONS)
         if parts.username or parts.password:
@@ -65,6 +67,7 @@ class S3(RemoteBackend):
         except Exception as error:
             raise UserError(f"Cannot use {self.name!r}: {self.describe(error)}") from None
         _keep_freed_buffers()
+        self._max_age = max_age or math.inf
         self._search_seconds = search_seconds(timeout)
         self._lookups = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kvtier-s3-head")
         self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
@@ -79,18 +82,20 @@ class S3(RemoteBackend):
     def check(self) -> None:
         next(iter(self.bucket.list(_FOLDER, chunk_size=1)), None)  # raises without a bucket
 
-    def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
+    def probe(
+        self, rows: list[list[bytes]], essential: int, tenant: bytes = b""
+    ) -> dict[bytes, float]:
         """S3 has no batch lookup. One wave of requests settles a cold prompt.
 
         A long prefix is cut short before the deadline, so that it is not taken for an outage.
         """
-        found: set[bytes] = set()
+        found: dict[bytes, float] = {}
         start, width, deadline = 0, 2, time.monotonic() + self._search_seconds
         while wave := rows[start : start + width]:
             keys = list(chain.from_iterable(wave))
-            answers = zip(keys, self._lookups.map(self._exists, keys), strict=True)
-            found.update(key for key, exists in answers if exists)
-            whole = all(found.issuperset(row[:essential]) for row in wave)
+            ages = self._lookups.map(functools.partial(self._age, tenant=tenant), keys)
+            found |= {key: age for key, age in zip(keys, ages, strict=True) if age is not None}
+            whole = all(found.keys() >= set(row[:essential]) for row in wave)
             if not whole or time.monotonic() > deadline:
                 break
             start, width = start + width, max(1, _PARALLEL_REQUESTS // len(wave[0]))
@@ -98,7 +103,7 @@ class S3(RemoteBackend):
 
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
         try:
-            response = self.bucket.get(path_of(ref.key))
+            response = self.bucket.get(path_of(ref.key, ref.tenant))
         except FileNotFoundError:
             return Outcome.MISSING
         if response.meta["size"] != HEADER_BYTES + ref.size:
@@ -115,10 +120,10 @@ class S3(RemoteBackend):
 
     def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
         def upload(ref: ChunkRef) -> None:
-            if not self._exists(ref.key):
+            if self._age(ref.key, ref.tenant) is None:
                 slot = pool[ref.offset : ref.offset + ref.size]
                 value = np.concatenate([_array(header_for(ref.key, slot)), _array(slot)])
-                self.bucket.put(path_of(ref.key), value.data, use_multipart=False)
+                self.bucket.put(path_of(ref.key, ref.tenant), value.data, use_multipart=False)
 
         # The slots are reused once this returns, so all uploads end before an error is raised.
         errors = [future.exception() for future in [self._uploads.submit(upload, b) for b in refs]]
@@ -126,23 +131,34 @@ class S3(RemoteBackend):
             raise error
 
     def delete(self, refs: list[ChunkRef]) -> None:
-        self.bucket.delete([path_of(ref.key) for ref in refs])
+        self.bucket.delete([path_of(ref.key, ref.tenant) for ref in refs])
 
     def wipe(self) -> None:
-        for page in self.bucket.list(_FOLDER, chunk_size=1000):
-            if paths := [entry["path"] for entry in page if _OURS.fullmatch(entry["path"])]:
+        self._delete_within(_FOLDER)
+
+    def erase(self, tenant: bytes) -> None:
+        self._delete_within(f"{_FOLDER}/{tenant.hex()}")
+
+    def expire(self, max_age: float) -> None:
+        self._delete_within(_FOLDER, before=time.time() - max_age)
+
+    def _delete_within(self, folder: str, before: float = math.inf) -> None:
+        for page in self.bucket.list(folder, chunk_size=1000):
+            old = [entry["path"] for entry in page if entry["last_modified"].timestamp() < before]
+            if paths := list(filter(_OURS.fullmatch, old)):
                 self.bucket.delete(paths)
 
-    def _exists(self, key: bytes) -> bool:
+    def _age(self, key: bytes, tenant: bytes) -> float | None:
         try:
-            self.bucket.head(path_of(key))
+            written = self.bucket.head(path_of(key, tenant))["last_modified"]
         except FileNotFoundError:
-            return False
-        return True
+            return None
+        age = max(0.0, time.time() - written.timestamp())
+        return age if age < self._max_age else None
 
 
-def path_of(key: bytes) -> str:
-    return f"{_FOLDER}/{key.hex()}"
+def path_of(key: bytes, tenant: bytes = b"") -> str:
+    return f"{_FOLDER}/{tenant.hex()}/{key.hex()}" if tenant else f"{_FOLDER}/{key.hex()}"
 
 
 def _array(data: bytes | memoryview) -> NDArray[np.uint8]:

@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 from urllib.parse import unquote, urlencode, urlsplit
 
@@ -17,17 +17,18 @@ from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
 from kvtier.backends.remote import url_options
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
-from kvtier.protocol.keys import KEY_BYTES
+from kvtier.protocol.keys import KEY_BYTES, TENANT_BYTES
 from kvtier.settings import without_credentials
 
 _OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 _SCAN_KEYS = 1000
+_OURS = re.compile(b"([0-9a-f]{%d}:)?[0-9a-f]{%d}" % (2 * TENANT_BYTES, 2 * KEY_BYTES))
 
 
 class Valkey(RemoteBackend):
     """The client connects and routes. Chunks bypass its buffers, which copy with the GIL held."""
 
-    def __init__(self, url: str, ttl: float, timeout: float) -> None:
+    def __init__(self, url: str, ttl: float, timeout: float, max_age: float | None = None) -> None:
         parts, options = urlsplit(url), url_options(url, _OPTIONS)
         if not re.fullmatch(r"/?\d*", parts.path):
             raise UserError(
@@ -42,7 +43,8 @@ class Valkey(RemoteBackend):
         netloc = parts.netloc if parts.port else f"{parts.netloc.removesuffix(':')}:6379"
         # The scheme is dropped because it would override our connection class.
         self._url = f"valkey://{netloc}{parts.path}?{urlencode(options)}"
-        self._ttl = max(1, round(ttl))
+        self._ttl = max(1, int(min(ttl, max_age)) if max_age else round(ttl))
+        self._has_age_limit = max_age is not None
         self._timeout = timeout
         self._connected: Any = None
         self._connecting = threading.Lock()
@@ -54,12 +56,15 @@ class Valkey(RemoteBackend):
         if isinstance(client, valkey.ValkeyCluster):
             client.ping(target_nodes=valkey.ValkeyCluster.PRIMARIES)
 
-    def probe(self, rows: list[list[bytes]], essential: int) -> set[bytes]:
+    def probe(
+        self, rows: list[list[bytes]], essential: int, tenant: bytes = b""
+    ) -> dict[bytes, float]:
         keys = list(chain.from_iterable(rows))
-        return {key for key, exists in zip(keys, self._refresh(keys), strict=True) if exists}
+        ages = self._ages([self.entry(key, tenant) for key in keys])
+        return {key: age for key, age in zip(keys, ages, strict=True) if age is not None}
 
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
-        client, entry = self.client(), self.entry(ref.key)
+        client, entry = self.client(), self.entry(ref.key, ref.tenant)
         slot = pool[ref.offset : ref.offset + ref.size]
         with _borrowed(_node_of(client, entry)) as connection:
             connection.send_command("GET", entry)
@@ -70,14 +75,15 @@ class Valkey(RemoteBackend):
                         raise ConnectionResetError("the store hung up within a value")
                     return Outcome.OK if is_intact(header, ref.key, slot) else Outcome.CORRUPT
             connection.disconnect()  # the rest of the reply is unread
-        return self._read_slowly(ref.key, slot)
+        return self._read_slowly(entry, ref.key, slot)
 
     def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
         client = self.client()
         by_node: dict[Any, list[tuple[bytes, bytes, memoryview]]] = {}
-        for ref, exists in zip(refs, self._refresh([ref.key for ref in refs]), strict=True):
-            if not exists:
-                entry, slot = self.entry(ref.key), pool[ref.offset : ref.offset + ref.size]
+        entries = [self.entry(ref.key, ref.tenant) for ref in refs]
+        for ref, entry, age in zip(refs, entries, self._ages(entries), strict=True):
+            if age is None:
+                slot = pool[ref.offset : ref.offset + ref.size]
                 batch = by_node.setdefault(_node_of(client, entry), [])
                 batch.append((entry, header_for(ref.key, slot), slot))
         try:
@@ -87,17 +93,21 @@ class Valkey(RemoteBackend):
             raise OSError(errno.ENOSPC, "the store is full: set maxmemory-policy") from None
 
     def delete(self, refs: list[ChunkRef]) -> None:
-        self._unlink([self.entry(ref.key) for ref in refs])
+        self._unlink([self.entry(ref.key, ref.tenant) for ref in refs])
 
     def wipe(self) -> None:
-        pattern = re.sub(r"([\\*?\[\]])", r"\\\1", self._prefix) + "[0-9a-f]" * (2 * KEY_BYTES)
-        batch = []
-        for entry in self.client().scan_iter(match=pattern, count=_SCAN_KEYS):
-            batch.append(entry)
-            if len(batch) == _SCAN_KEYS:
-                self._unlink(batch)
-                batch = []
-        self._unlink(batch)
+        for entries in self._scan(""):
+            self._unlink(entries)
+
+    def erase(self, tenant: bytes) -> None:
+        for entries in self._scan(f"{tenant.hex()}:"):
+            self._unlink(entries)
+
+    def expire(self, max_age: float) -> None:
+        """Only those that were written under a longer limit, or none, would stay too long."""
+        for entries in self._scan(""):
+            pairs = zip(entries, self._ages(entries), strict=True)
+            self._unlink([entry for entry, age in pairs if age is None])
 
     def client(self) -> Any:
         with self._connecting:
@@ -106,12 +116,22 @@ class Valkey(RemoteBackend):
                 client = self._connected = self._connect()
             return client
 
-    def entry(self, key: bytes) -> bytes:
-        return (self._prefix + key.hex()).encode()
+    def entry(self, key: bytes, tenant: bytes = b"") -> bytes:
+        owner = f"{tenant.hex()}:" if tenant else ""
+        return (self._prefix + owner + key.hex()).encode()
 
-    def _read_slowly(self, key: bytes, slot: memoryview) -> Outcome:
+    def _scan(self, start: str) -> Iterator[list[bytes]]:
+        """Batches of our entries whose names go on like this after the prefix."""
+        pattern = re.sub(r"([\\*?\[\]])", r"\\\1", self._prefix) + f"{start}*"
+        length = len(self._prefix.encode())
+        names = self.client().scan_iter(match=pattern, count=_SCAN_KEYS)
+        ours = (name for name in names if _OURS.fullmatch(name, length))
+        while entries := list(islice(ours, _SCAN_KEYS)):
+            yield entries
+
+    def _read_slowly(self, entry: bytes, key: bytes, slot: memoryview) -> Outcome:
         """For all that is unusual: a redirection, an error, no value, or one of another size."""
-        client, entry = self.client(), self.entry(key)
+        client = self.client()
         try:
             size = client.strlen(entry)
         except valkey.ResponseError as error:
@@ -139,12 +159,17 @@ class Valkey(RemoteBackend):
                 except AskError:  # MOVED too: the cluster is resharding
                     self.client().set(entry, header + slot, ex=self._ttl)
 
-    def _refresh(self, keys: list[bytes]) -> list[Any]:
-        """Whether each key exists, in one round trip. Asking renews its expiry."""
+    def _ages(self, entries: list[bytes]) -> list[float | None]:
+        """In one round trip; None if it is absent. Without an age limit, asking renews it."""
         pipeline = self.client().pipeline(transaction=False)
-        for key in keys:
-            pipeline.expire(self.entry(key), self._ttl)
-        return list(pipeline.execute())
+        if not self._has_age_limit:
+            for entry in entries:
+                pipeline.expire(entry, self._ttl)
+            return [0.0 if exists else None for exists in pipeline.execute()]
+        for entry in entries:
+            pipeline.pttl(entry)
+        lives = [milliseconds / 1000 for milliseconds in pipeline.execute()]
+        return [self._ttl - left if 0 < left <= self._ttl else None for left in lives]
 
     def _unlink(self, entries: list[bytes]) -> None:
         pipeline = self.client().pipeline(transaction=False)

@@ -8,6 +8,7 @@ import typer
 
 from kvtier import __version__
 from kvtier.cli import bench, clear, doctor, explain, run, serve, simulate, status
+from kvtier.cli.set import change
 from kvtier.errors import UserError
 from kvtier.protocol.limits import shortage
 
@@ -22,6 +23,7 @@ app.command("server", hidden=True)(serve.serve)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(status.status)
 app.command()(clear.clear)
+app.command("set")(change)
 app.command()(explain.explain)
 app.command(context_settings={"allow_interspersed_args": False})(doctor.doctor)
 app.command(**simulate.COMMAND_OPTIONS)(simulate.simulate)

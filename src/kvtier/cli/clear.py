@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated
 
 import typer
@@ -5,6 +6,9 @@ import typer
 from kvtier.cli.locate import Config, Host, Port, Server, Socket
 from kvtier.errors import UserError
 from kvtier.protocol import Command
+from kvtier.settings.sizes import format_size
+
+_MOST_SALT_BYTES = 1 << 16
 
 
 def clear(
@@ -12,14 +16,44 @@ def clear(
         list[str] | None,
         typer.Option(help="ram, disk, remote or all. Default: this node's RAM and disk."),
     ] = None,
+    tenant: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SALT",
+            help="Erase only this cache_salt, from every tier. With -, it is read from the input.",
+        ),
+    ] = None,
     socket: Socket = None,
     http_host: Host = None,
     http_port: Port = None,
     config: Config = None,
 ) -> None:
-    """Empty a tier. Clearing RAM leaves what disk holds."""
+    """Empty a tier, or erase one tenant. Clearing RAM leaves what disk holds."""
     choice, *others = {name.lower() for name in tier or [""]}
     if others:
         raise UserError("Name one tier. Without --tier, RAM and disk are cleared")
-    result = Server(socket, http_host, http_port, config).ask(Command("clear", choice))
-    print("Cleared:", ", ".join(result["cleared"]))
+    server = Server(socket, http_host, http_port, config)
+    if tenant is None:
+        print("Cleared:", ", ".join(server.ask(Command("clear", choice))["cleared"]))
+        return
+    if choice not in ("", "all"):
+        raise UserError("A tenant is erased from every tier: leave --tier out")
+    result = server.erase(_salt(tenant))
+    print(f"Erased the tenant {result['tenant']} from:", ", ".join(result["cleared"]))
+    ram, disk = (format_size(result["freed_bytes"][name]) for name in ("ram", "disk"))
+    print(f"This node had {ram} of it in RAM and {disk} on disk.")
+
+
+def _salt(given: list[str]) -> str:
+    salts = given
+    if given == ["-"]:
+        text = sys.stdin.buffer.read(_MOST_SALT_BYTES).decode("utf-8-sig", "replace")
+        salts = [line for line in text.splitlines() if line.strip()]
+    if len(set(salts)) != 1 or not salts[0]:
+        raise UserError("Name one tenant, by its cache_salt")
+    if not salts[0].isprintable() or "\ufffd" in salts[0] or salts[0] != salts[0].strip():
+        raise UserError(
+            "The salt has a space at one end, or a character that does not print. Remove it, "
+            'or if it belongs there, POST {"tenant": "SALT"} to /clear'
+        )
+    return salts[0]

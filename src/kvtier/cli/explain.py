@@ -27,6 +27,10 @@ def explain(
             print(f"  {source:<10}{tokens:>10,}")
         for reason, tokens in trace.missed.items():
             print(f"  {'missed':<10}{tokens:>10,}  {reason}")
+        if trace.diverges_at is not None:
+            print(
+                f"  It parts from a stored prompt in the chunk after token {trace.diverges_at:,}."
+            )
         if trace.differing_fields:
             fields = ", ".join(map(repr, trace.differing_fields))
             print(f"  This prompt last came in a namespace that differs in {fields}.")

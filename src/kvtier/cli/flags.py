@@ -10,6 +10,7 @@ import typer
 
 from kvtier.cli.groups import FlagGroup, with_groups
 from kvtier.settings import FIELD_TYPES, SIZE_FIELDS, Settings, load_settings
+from kvtier.settings.fields import LIST_FIELDS
 from kvtier.settings.migration import LMCACHE_FLAGS
 
 CONNECTOR_ONLY = ("autostart", "start_timeout", "weights_id", "copy_path", "prefill_speed")
@@ -34,11 +35,11 @@ def _flag(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
     text = FIELD_TYPES[field.name].__metadata__[-1].description
     if field.default not in (None, ()):
         text += f" Default: {field.default}."
-    if field.name in ("disk_direct", "autostart"):
+    if field.name in ("disk_direct", "write_back", "autostart"):
         return _option(field.name, bool, help=text)
     metavar = "SIZE" if field.name in SIZE_FIELDS else field.name.rpartition("_")[2].upper()
     return _option(
-        field.name, list[str] if field.name == "disk" else str, help=text, metavar=metavar
+        field.name, list[str] if field.name in LIST_FIELDS else str, help=text, metavar=metavar
     )
 
 

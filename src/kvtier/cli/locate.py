@@ -1,4 +1,4 @@
-"""Finds the server that `status`, `clear` and `explain` are meant for, and asks it."""
+"""Finds the server that a command such as `status` is meant for, and asks it."""
 
 import http.client
 import json
@@ -10,6 +10,7 @@ import typer
 
 from kvtier.errors import UserError
 from kvtier.protocol import Command, client
+from kvtier.protocol.keys import tenant_id
 from kvtier.settings import DEFAULT_HTTP_PORT, Settings, load_settings
 from kvtier.settings.paths import runtime_directory, runtime_socket
 
@@ -28,8 +29,13 @@ class Server:
         by_port = self._settings.http_port and not self._settings.socket
         self._over_http = bool(host or port or by_port) and not path
 
+    def erase(self, salt: str) -> Any:
+        if self._over_http:
+            return _request(self._settings, "POST", "/clear", json.dumps({"tenant": salt}), 3600)
+        return self.ask(Command("erase", tenant_id(salt).hex()))
+
     def ask(self, command: Command) -> Any:
-        if (
+        if command.name != "set" and (
             len(command.argument.encode(errors="replace")) > 512
             or not command.argument.isprintable()
         ):
@@ -48,7 +54,7 @@ class Server:
 
 
 def _patience(command: Command) -> float:
-    return 3600 if command.name == "clear" else 60
+    return 3600 if command.name in ("clear", "erase") else 60
 
 
 def _only_socket() -> str:
@@ -69,12 +75,18 @@ def _ask_over_http(settings: Settings, command: Command) -> Any:
         "status": ("GET", "/status"),
         "explain": ("GET", f"/requests/{argument}"),
         "clear": ("POST", f"/clear?tier={argument}"),
+        "set": ("POST", "/settings"),
     }[command.name]
+    body = command.argument if command.name == "set" else None
+    return _request(settings, method, route, body, _patience(command))
+
+
+def _request(settings: Settings, method: str, route: str, sent: str | None, seconds: float) -> Any:
     host, port = settings.http_host, settings.http_port or DEFAULT_HTTP_PORT
     headers = {"Authorization": f"Bearer {settings.http_token}"} if settings.http_token else {}
     try:
-        connection = http.client.HTTPConnection(host, port, timeout=_patience(command))
-        connection.request(method, route, headers=headers)
+        connection = http.client.HTTPConnection(host, port, timeout=seconds)
+        connection.request(method, route, sent, headers)
         response = connection.getresponse()
         body = json.load(response)
         if response.status == 200:

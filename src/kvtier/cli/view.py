@@ -10,6 +10,8 @@ from kvtier.protocol import REUSED, SOURCES
 from kvtier.protocol.status import EngineStatus, Status, Tiers
 from kvtier.settings.sizes import format_size
 
+_MOST_TENANTS = 10
+
 
 def render(status: Status, earlier: Status | None = None) -> RenderableType:
     """With an `earlier` status, it also shows the rates since then."""
@@ -19,7 +21,8 @@ def render(status: Status, earlier: Status | None = None) -> RenderableType:
     )
     if earlier is not None and earlier.uptime_seconds >= status.uptime_seconds:
         earlier = None
-    tables = [_tiers(status, earlier), _engines(status), _sources(status), _sizing(status)]
+    tables = [_tiers(status, earlier), _engines(status), _sources(status)]
+    tables += [_tenants(status), _sizing(status)]
     prefetches = ", ".join(f"{n:,} {k.replace('_', ' ')}" for k, n in status.prefetches.items())
     activity = f"Chunks prefetched: {prefetches}. Tickets: {status.tickets}."
     warnings = [_text(warning, "yellow") for warning in _warnings(status)]
@@ -59,14 +62,14 @@ def _totals(tiers: Tiers, name: str) -> tuple[int, int]:
 
 
 def _engines(status: Status) -> Table:
-    table = _table("engine", "model", "role", "state", "requests", "stalled")
+    table = _table("engine", "model", "role", "state", "requests", "stalled", "saved")
     engines = {engine.name: engine for engine in status.engines}
     for name, totals in status.accounts.items():
         described = (name, "", "", "gone")
         if name in engines:
             described = (name, engines[name].model, engines[name].role, _state(engines[name]))
-        stalled = f"{totals.stall_seconds:.1f} s"
-        table.add_row(*map(_text, described), f"{totals.requests:,}", stalled)
+        times = [f"{seconds:,.1f} s" for seconds in (totals.stall_seconds, totals.saved_seconds)]
+        table.add_row(*map(_text, described), f"{totals.requests:,}", *times)
     return table
 
 
@@ -79,11 +82,30 @@ def _state(engine: EngineStatus) -> str:
 def _sources(status: Status) -> Table:
     table = _table("prompt tokens", *SOURCES, "reuse")
     for name, totals in status.accounts.items():
-        tokens = totals.tokens
-        reused, total = sum(tokens[source] for source in REUSED), sum(tokens.values())
-        reuse = f"{reused / total:.1%}" if total else ""
-        table.add_row(_text(name), *(f"{tokens[source]:,}" for source in SOURCES), reuse)
+        counts = [f"{totals.tokens[source]:,}" for source in SOURCES]
+        table.add_row(_text(name), *counts, _reuse(totals.tokens))
     return table
+
+
+def _tenants(status: Status) -> Table:
+    tiers = list(status.tiers.local)
+    table = _table("tenant", *tiers, "retained", "requests", "reuse")
+    if status.tenants.keys() <= {"unsalted"}:
+        return table
+    largest = sorted(status.tenants.items(), key=lambda row: -sum(row[1].used_bytes.values()))
+    for name, tenant in largest[:_MOST_TENANTS]:
+        sizes = map(
+            format_size, [*map(tenant.used_bytes.__getitem__, tiers), tenant.retained_bytes]
+        )
+        table.add_row(_text(name), *sizes, f"{tenant.requests:,}", _reuse(tenant.tokens))
+    if len(largest) > _MOST_TENANTS:
+        table.add_row(f"{len(largest) - _MOST_TENANTS} more in --json")
+    return table
+
+
+def _reuse(tokens: dict[str, int]) -> str:
+    reused, total = sum(tokens[source] for source in REUSED), sum(tokens.values())
+    return f"{reused / total:.1%}" if total else ""
 
 
 def _sizing(status: Status) -> Table:
@@ -94,6 +116,8 @@ def _sizing(status: Status) -> Table:
 
 
 def _warnings(status: Status) -> Iterator[str]:
+    if not status.engines:
+        yield f"No engine is connected. Give yours the socket {status.settings['socket']}."
     if status.tiers.disk and status.tiers.disk.recovering:
         yield "The disk is being recovered. Requests hit what has been found, and writes wait."
     for queue in status.tiers.queues:

@@ -1,13 +1,17 @@
 """The cache as a state machine: messages, finished I/O and ticks go in, and `Effects` come out."""
 
+import itertools
 import math
 from collections.abc import Collection
 
 from kvtier import protocol
-from kvtier.core.chores import Chores
-from kvtier.core.config import Config
+from kvtier.core.chores import Chore, Chores
+from kvtier.core.config import Config, Limits
 from kvtier.core.effects import Effects
+from kvtier.core.eviction.base import Visit
+from kvtier.core.index.tenants import Tenant
 from kvtier.core.requests.engine import Engine
+from kvtier.core.requests.hints.hints import Hints
 from kvtier.core.requests.prefetch.planner import Planner
 from kvtier.core.requests.prefetch.promotion import Promotion
 from kvtier.core.requests.tickets import Tickets
@@ -17,12 +21,15 @@ from kvtier.core.requests.transfers.transfers import Transfers
 from kvtier.core.stats.removals import Removals
 from kvtier.core.stats.sizing import Sizing
 from kvtier.core.stats.stats import Stats
+from kvtier.core.tiers.devices import Copy
 from kvtier.core.tiers.ops import Op
 from kvtier.core.tiers.storage import Storage
 from kvtier.protocol import Message, ProtocolError
 
 TICK_SECONDS = 0.05
 _MOST_CHUNK_TOKENS = 1 << 24
+_LEAST_DEVICES = 1 / 8  # of the pool. Smaller ones would add too little for their write-backs
+_FORGOTTEN_PER_SLICE = 1024
 
 
 class Cache:
@@ -32,8 +39,8 @@ class Cache:
         self.config = config
         self.chores = chores = Chores()
         self.storage = storage = Storage(config, chores, effects, now)
-        self.stats = stats = Stats(self._new_sizing())
-        self._removals = Removals(effects)
+        self.stats = stats = Stats(self._new_sizing(), storage.index)
+        self._removals = Removals(effects, storage.ram.devices)
         storage.index.listen(stats)
         storage.index.listen(self._removals)
         self.planner = planner = Planner(storage)
@@ -41,9 +48,12 @@ class Cache:
         self.tickets = Tickets(storage, planner, trails, stats, chores, effects, config.timeout)
         self.transfers = Transfers(storage, planner, trails, stats, chores, effects, config.timeout)
         self.promotion = Promotion(storage, planner, stats)
+        self.hints = Hints(storage, self.tickets.lookups, planner, stats, config.retain_quotas)
         self.engines: dict[str, Engine] = {}
         self.workers: dict[int, Worker] = {}
         self._schedulers: dict[int, Engine] = {}
+        self._names: set[str] = set()  # of those
+        self._effects = effects
 
     def handle(self, peer: int, message: Message, now: float) -> None:
         if isinstance(message, protocol.Hello):
@@ -63,6 +73,7 @@ class Cache:
         self.transfers.tick(now)
         self.tickets.tick()
         self.promotion.tick(now)
+        self.hints.tick(now)
         disk = self.storage.index.disk
         if self.stats.sizing.disk_bytes != disk.capacity and not self.storage.disks.recovering:
             self.storage.index.policy.resize(disk.ranking, disk.capacity)
@@ -88,8 +99,27 @@ class Cache:
         """It takes effect at once. The memory is freed by `advance`, and the disks' space later."""
         if "ram" in tiers:
             self.promotion.clear(now)
-            self.transfers.stores.clears += 1
+            self.transfers.stores.clear()
+            self.storage.ram.devices.clear()
         self.storage.clear(tiers)
+
+    def begin_erasure(self, tenant: Tenant) -> None:
+        """Until its end, nothing of the tenant's is served, stored or recovered."""
+        tenant.erasures += 1
+        self.hints.retentions.release_all(tenant)
+        self.storage.erase(tenant)
+        self._tell_erased(tenant)
+
+    def end_erasure(self, tenant: Tenant) -> None:
+        tenant.erasures -= 1
+        self._tell_erased(tenant)
+
+    def set_limits(self, limits: Limits, now: float) -> None:
+        self.storage.set_limits(limits, now)
+        retentions = self.hints.retentions
+        retentions.quotas = limits.retain_quotas
+        for tenant in list(retentions.accounts):
+            retentions.fit(tenant)
 
     def holds_pins(self, peer: int) -> bool:
         return peer in self.workers and self.workers[peer].pins > 0
@@ -110,6 +140,11 @@ class Cache:
         if engine.scheduler is None and not engine.workers:
             del self.engines[engine.id]
 
+    def _tell_erased(self, tenant: Tenant) -> None:
+        self.storage.index.tenants.note_erasure(tenant, self.storage.ages.unix_time)
+        for peer in self._schedulers:
+            self._effects.send(peer, protocol.Erased(tenant.id, tenant.erased_at))
+
     def _greet(self, peer: int, hello: protocol.Hello, now: float) -> None:
         if peer in self._schedulers or peer in self.workers:
             raise ProtocolError("a second hello")
@@ -124,17 +159,35 @@ class Cache:
             self._drop_scheduler(engine, now)  # its old connection's end may not have been read yet
             self._schedulers[peer] = engine
             engine.scheduler, engine.hello, engine.joined = peer, hello, now
-            self.stats.of_engine(hello.name)
+            engine.name = self._free_name(hello.name)
+            self._names.add(engine.name)
+            self.stats.of_engine(engine.name)
             if hello.wants_removals:
                 self._removals.subscribers[peer] = None
         self._reshape(engine)
+
+    def _free_name(self, name: str) -> str:
+        """Engines of one name are numbered, and a restarted one takes the number that is free."""
+        numbered = (f"{name}-{number}" for number in itertools.count(2))
+        return next(each for each in itertools.chain([name], numbered) if each not in self._names)
 
     def _drop_scheduler(self, engine: Engine, now: float) -> None:
         if engine.scheduler is not None:
             del self._schedulers[engine.scheduler]
             self._removals.subscribers.pop(engine.scheduler, None)
             self.tickets.close_all(engine, now)
+            self._names.remove(engine.name)
+            if engine.hello and engine.hello.device_tokens:
+                self.chores.add(self._forget_device(engine))
             engine.scheduler = engine.hello = None
+
+    def _forget_device(self, engine: Engine) -> Chore:
+        devices = self.storage.ram.devices
+        prefix_hashes = list(devices.copies)
+        while prefix_hashes:
+            self._removals.add(devices.remove(prefix_hashes[-_FORGOTTEN_PER_SLICE:], engine.id))
+            del prefix_hashes[-_FORGOTTEN_PER_SLICE:]
+            yield
 
     def _reshape(self, engine: Engine) -> None:
         engine.reshape(self.config.chunk_size, self.storage.index)
@@ -143,6 +196,7 @@ class Cache:
     def _from_scheduler(self, engine: Engine, message: Message, now: float) -> None:
         match message:
             case protocol.Lookup():
+                engine.writes_back = self._is_worth_writing_back(engine)
                 self.tickets.look_up(engine, message, now)
             case protocol.Refresh():
                 self.tickets.refresh(engine, message, now)
@@ -150,10 +204,26 @@ class Cache:
                 self.tickets.start(engine, message, now)
             case protocol.Close():
                 self.tickets.close(engine, message, now)
-            case protocol.Stalled() if engine.hello:
-                self.stats.of_engine(engine.hello.name).stall_seconds += message.seconds
+            case protocol.Stalled():
+                self.stats.of_engine(engine.name).stall_seconds += message.seconds
+            case protocol.OnDevice():
+                ticket = self.tickets.get(engine, message.ticket)
+                copy = Copy(engine.id, (ticket and ticket.visit) or Visit(now))
+                self.storage.ram.devices.add(message.prefix_hashes, copy)
+            case protocol.OffDevice():
+                self._removals.add(
+                    self.storage.ram.devices.remove(message.prefix_hashes, engine.id)
+                )
+            case protocol.Hint():
+                self.hints.take(engine, message, now)
             case _:
                 raise ProtocolError(f"{type(message).__name__} is not a scheduler's message")
+
+    def _is_worth_writing_back(self, engine: Engine) -> bool:
+        config = self.config
+        if config.disks or not config.write_back:
+            return False
+        return engine.device_bytes * len(self._schedulers) >= config.pool_bytes * _LEAST_DEVICES
 
     def _from_worker(self, worker: Worker, message: Message, now: float) -> None:
         match message:
@@ -161,7 +231,7 @@ class Cache:
                 ticket = self.tickets.get(worker.engine, message.ticket)
                 job = self.transfers.begin(worker, message, ticket, now)
                 if ticket and isinstance(message, protocol.Load):
-                    self.tickets.begin_load(ticket, job.steps)
+                    self.tickets.begin_load(ticket, job.steps, now)
             case protocol.Copied():
                 self.transfers.copied(worker, message, now)
             case protocol.End():

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from kvtier.core.tiers.ops import Op
-from kvtier.protocol import Message
+from kvtier.protocol import Lookup, Message, Stop
 
 
 class Effects(Protocol):
@@ -16,7 +16,8 @@ class Effects(Protocol):
     def move(self, source: int, target: int, size: int) -> None:
         """Move bytes within the pool, at once."""
 
-    def record(
-        self, arrived: float, prompt: int, output: int, prefix_hashes: list[bytes], per: int
-    ) -> None:
+    def zero(self, offset: int, size: int) -> None:
+        """Overwrite bytes of the pool, at once."""
+
+    def record(self, arrived: float, lookup: Lookup, per: int, output: int, stop: Stop) -> None:
         """Note a finished request in the trace; `per` is the tokens of a position."""

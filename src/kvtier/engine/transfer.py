@@ -40,5 +40,12 @@ class Load(Transfer):
 
 
 class Store(Transfer):
+    tenant: bytes = b""
+    arrived: float = 0.0  # its request, in Unix time
+    is_write_back: bool = False
+
     def request(self) -> protocol.Store:
-        return protocol.Store(self.job, self.ticket, [chunk.key() for chunk in self.chunks])
+        keys = [chunk.key() for chunk in self.chunks]
+        return protocol.Store(
+            self.job, self.ticket, keys, self.tenant, self.arrived, self.is_write_back
+        )

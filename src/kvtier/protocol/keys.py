@@ -13,6 +13,7 @@ KEY_FORMAT = 1
 HASH_BYTES = 16
 SHARD_ID_BYTES = 8
 KEY_BYTES = HASH_BYTES + SHARD_ID_BYTES
+TENANT_BYTES = 8
 
 
 def digest(fields: Mapping[str, object]) -> bytes:
@@ -26,3 +27,15 @@ def prefix_hash(salt: bytes, block_hash: bytes) -> bytes:
 
 def shard_id(fields: Mapping[str, object]) -> bytes:
     return digest(fields)[:SHARD_ID_BYTES]
+
+
+def tenant_id(salt: str | None) -> bytes:
+    """What stands for a `cache_salt` outside its engine. It is empty without one."""
+    if not salt:
+        return b""
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest()[:TENANT_BYTES]
+
+
+def tenant_name(tenant: bytes) -> str:
+    """As status, metrics and quotas have it."""
+    return tenant.hex() or "unsalted"

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from kvtier.protocol.geometry import Group
-from kvtier.protocol.keys import HASH_BYTES, SHARD_ID_BYTES
+from kvtier.protocol.keys import HASH_BYTES, SHARD_ID_BYTES, TENANT_BYTES
 
-VERSION = 4
+VERSION = 5
 MAX_FRAME_BYTES = 8 << 20
 MAX_CHUNKS = 1 << 15  # chunks of one shard in one call
 MAX_OPEN = 1 << 14  # tickets, or transfers, on one connection
@@ -25,6 +25,10 @@ REUSED = ("device", *TIERS)  # a hand-off is not reuse
 Source = Literal["device", "ram", "disk", "remote", "handoff", "computed"]
 Stop = Literal["", "tool_use", "end_turn", "max_tokens", "abort"]  # how a turn ended, if known
 PrefixHash = Annotated[bytes, Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
+PrefixHashes = Annotated[list[PrefixHash], Meta(max_length=MAX_CHUNKS)]
+TenantId = Annotated[bytes, Meta(max_length=TENANT_BYTES)]
+UnixTime = Annotated[float, Meta(ge=0, le=1e12)]
+Bypass = Literal["", "needs every token", "not cacheable"]  # why a request can use no KV
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Name = Annotated[str, Meta(max_length=512)]
@@ -48,23 +52,32 @@ class SchedulerHello(Message):
     shards: Annotated[int, Meta(ge=1, le=MAX_SHARDS)]  # those that connect to this server
     wants_removals: bool = False
     machines: Annotated[int, Meta(ge=1, le=MAX_SHARDS)] = 1  # each with a server for its shards
+    device_tokens: Count = 0  # that the device's own cache holds, if the engine can write back
 
 
 class Lookup(Message):
     """Opens a ticket and starts its prefetch. Sent again, it plans the ticket anew."""
 
     ticket: Count
-    prefix_hashes: Annotated[list[PrefixHash], Meta(max_length=MAX_CHUNKS)]
+    prefix_hashes: PrefixHashes
     start: Count = 0  # chunks that the device holds
     limit: Count = 1 << 48  # the longest hit that is of use, in tokens
     priority: int = 0
     request_id: Name = ""
     prompt_tokens: Count = 0
-    fingerprint: Annotated[bytes, Meta(max_length=HASH_BYTES)] = b""  # same in any namespace
+    fingerprint: Annotated[bytes, Meta(max_length=HASH_BYTES)] = b""  # in any namespace or tenant
     tail_end: Count = 0  # if set, the last hash is a hand-off's tail that ends at this token
     offers: Name = ""  # the hand-off that this request produces
     awaits: Name = ""  # the hand-off that it consumes
     attempt: Count = 0
+    tenant: TenantId = b""
+    bypass: Bypass = ""
+    decodes: bool = False  # it comes from a prefiller, by any connector
+
+    @property
+    def is_handed_over(self) -> bool:
+        """Finding such a prompt is no reuse."""
+        return self.decodes or bool(self.awaits)
 
 
 class Refresh(Message):
@@ -80,12 +93,47 @@ class Started(Message):
     ticket: Count
     tokens: dict[Source, Count]  # empty when it resumes after a preemption
     declined: Count = 0  # tokens of its hit that it computes, because that is cheaper
+    saved: Seconds = 0  # of prefill, by its load
 
 
 class Close(Message):
     ticket: Count
     output_tokens: Count = 0
     completed: bool = True
+    stop: Stop = ""
+
+
+class OnDevice(Message):
+    """The device has these chunks, and the engine will write them back before it evicts them."""
+
+    ticket: Count
+    prefix_hashes: PrefixHashes
+
+
+class OffDevice(Message):
+    """It has written these back, or has lost them."""
+
+    prefix_hashes: PrefixHashes
+
+
+class Hint(Message):
+    """What a caller says about the prefix that it knows by this name."""
+
+    tenant: TenantId
+    name: Name
+
+
+class Retain(Hint):
+    seconds: Seconds
+    prefix_hashes: PrefixHashes
+
+
+class Release(Hint):
+    pass
+
+
+class Warm(Hint):
+    delay: Seconds = 0
 
 
 class Stalled(Message):
@@ -136,7 +184,9 @@ class Load(Transfer):
 
 
 class Store(Transfer):
-    pass
+    tenant: TenantId = b""
+    arrived: UnixTime = 0  # its request. An erasure since then refuses it, and its age starts then
+    is_write_back: bool = False  # its request has ended, and the device is about to evict it
 
 
 class Copied(Message):
@@ -164,8 +214,8 @@ class Ping(Message):
 
 
 class Command(Message):
-    name: Literal["status", "clear", "explain"]
-    argument: Name = ""
+    name: Literal["status", "clear", "explain", "erase", "set"]
+    argument: Annotated[str, Meta(max_length=1 << 20)] = ""
 
 
 # From the server.
@@ -200,6 +250,7 @@ class LookupResult(Message):
     # With windows or recurrent state:
     shared: int = 0  # where the prefix parts from those of others
     ends: list[int] | None = None  # all hits that it has windows for, if other machines must agree
+    write_back: bool = False  # the server wants `OnDevice`
 
     @property
     def wait(self) -> float:
@@ -225,6 +276,13 @@ class Removed(Message):
     prefix_hashes: list[bytes]
 
 
+class Erased(Message):
+    """This tenant's requests that have arrived by then store no more, even on a later server."""
+
+    tenant: bytes
+    at: float
+
+
 class Pong(Message):
     pass
 
@@ -241,10 +299,13 @@ class Refused(Message):
 
 
 Hello = SchedulerHello | WorkerHello
-FromScheduler = Lookup | Refresh | Started | Close | Stalled
+FromCaller = Retain | Release | Warm
+FromScheduler = Lookup | Refresh | Started | Close | Stalled | OnDevice | OffDevice | FromCaller
 FromWorker = Load | Store | Copied | End | Withdraw
 ToServer = Hello | FromScheduler | FromWorker | Ping | Command
-ToClient = Welcome | LookupResult | NoNews | Grant | Fail | Removed | Pong | Reply | Refused
+ToClient = (
+    Welcome | LookupResult | NoNews | Grant | Fail | Removed | Erased | Pong | Reply | Refused
+)
 
 
 class ProtocolError(Exception):

@@ -87,6 +87,20 @@ class EngineTotals(Struct):
     tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SOURCES, 0))
     requests: int = 0
     stall_seconds: float = 0.0
+    saved_seconds: float = 0.0  # of prefill
+
+
+class TenantStatus(Struct):
+    tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SOURCES, 0))
+    requests: int = 0
+    used_bytes: dict[str, int] = {}  # by tier
+    retained_bytes: int = 0
+
+
+class Histogram(Struct):
+    count: int = 0
+    seconds: float = 0.0  # their sum
+    buckets: dict[str, int] = {}  # how many took at most so many seconds
 
 
 class LoopStatus(Struct):
@@ -115,6 +129,9 @@ class Status(Struct):
     pins: int
     sizing: dict[str, dict[str, float]]
     loop: LoopStatus = field(default_factory=LoopStatus)
+    tenants: dict[str, TenantStatus] = {}  # by id; all but a hundred are under "other"
+    latencies: dict[str, dict[str, Histogram]] = {}  # lookup, wait and load, by tier
+    hints: dict[str, int] = {}
 
 
 class RequestTrace(Struct):
@@ -127,6 +144,8 @@ class RequestTrace(Struct):
     missed: dict[str, int] = {}
     differing_fields: list[str] = []
     timeline: dict[str, float] = {}  # seconds since arrival
+    diverges_at: int | None = None  # the tokens that it is known to share with a stored prompt
+    tenant: str = ""
 
 
 class Explanation(Struct):

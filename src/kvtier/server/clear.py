@@ -50,13 +50,20 @@ async def drain(work_left: Callable[[], float]) -> None:
         await asyncio.sleep(0.005)
 
 
+async def finish_sweep(node: Node) -> None:
+    """The one that has just begun."""
+    sweeps = node.cache.storage.index.sweeps
+    sweep = sweeps[-1]
+    node.step_soon()
+    while sweep in sweeps:
+        await asyncio.sleep(0.005)
+
+
 async def _forget(node: Node, tiers: tuple[str, ...]) -> None:
     storage = node.cache.storage
+    node.set_time()
     node.cache.clear(tiers, node.clock.now())
-    node.step_soon()
-    sweep = storage.index.sweeps[-1]
-    while sweep in storage.index.sweeps:
-        await asyncio.sleep(0.005)
+    await finish_sweep(node)
 
     def voided_writes() -> int:
         ops = [op for tier in storage.lower for op in (*tier.running, *tier.overdue)]

@@ -10,17 +10,23 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from kvtier.errors import UserError
+from kvtier.protocol.keys import tenant_id
 from kvtier.server import metrics
 from kvtier.server.clear import clear
+from kvtier.server.clear_request import clear_arguments
+from kvtier.server.commands import change, json_object
+from kvtier.server.erase import erase
 from kvtier.server.listener import Listener
 from kvtier.server.node import Node
 from kvtier.server.status import UnknownRequestError, explain, status
-from kvtier.settings import DEFAULT_HTTP_PORT, Settings, suggest
+from kvtier.settings import DEFAULT_HTTP_PORT, Settings
 
 log = logging.getLogger(__name__)
 
+_MOST_BODY_BYTES = 1 << 20
 _OPEN_ROUTES = ("/health", "/metrics")
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -76,26 +82,37 @@ async def serve(
         return _json(explain(node, request.match_info["id"]))
 
     async def post_clear(request: web.Request) -> web.Response:
-        # A misspelt or misplaced tier must not clear the default ones.
-        for name in request.query.keys() - {"tier"}:
-            raise UserError(f"Unknown parameter {name[:40]!r}: is it {suggest(name, ['tier'])!r}?")
-        if len(set(request.query.getall("tier", ()))) > 1:
-            raise UserError("Name one tier. Without any, RAM and disk are cleared")
-        if request.body_exists:
-            raise UserError("/clear takes no body: name the tier as in /clear?tier=ram")
-        return web.json_response(await clear(node, request.query.get("tier", "")))
+        tier, salt = clear_arguments(request.rel_url.raw_query_string, await request.read())
+        if salt is None:
+            return web.json_response(await clear(node, tier))
+        return web.json_response(await erase(node, tenant_id(salt)))
 
-    app = web.Application(middlewares=[guard], client_max_size=1024)
+    async def post_settings(request: web.Request) -> web.Response:
+        if request.query:
+            raise UserError('Give the settings in the body, like {"disk_size": "1TB"}')
+        return web.json_response(change(node, json_object(await request.read())))
+
+    app = web.Application(middlewares=[guard], client_max_size=_MOST_BODY_BYTES)
     app.router.add_get("/health", get_health)
     app.router.add_get("/status", get_status)
     app.router.add_get("/metrics", get_metrics)
     app.router.add_get("/requests/{id:.+}", get_request)
     app.router.add_post("/clear", post_clear)
-    runner = web.AppRunner(app, access_log=None)
+    app.router.add_post("/settings", post_settings)
+    log.addFilter(_without_requests)
+    runner = web.AppRunner(app, access_log=None, logger=log)
     await runner.setup()
     site = web.SockSite(runner, listener)
     await site.start()
     return site.stop
+
+
+def _without_requests(record: logging.LogRecord) -> bool:
+    """aiohttp logs a request line that it cannot parse, which may have a salt in it."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):
+        record.msg, record.args, record.exc_info = "Refused a malformed HTTP request", (), None
+    return True
 
 
 def _refusal(request: web.Request, token: str | None, local: bool) -> web.Response | None:

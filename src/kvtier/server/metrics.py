@@ -1,12 +1,13 @@
 """The status as Prometheus metrics. Their names and labels are public."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Literal
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from kvtier.protocol.status import LoopStatus, Status, Tiers
+from kvtier.protocol.status import Histogram, Status, Tiers
 
 Kind = Literal["counter", "gauge", "histogram"]
 Sample = tuple[str, dict[str, str], float]
@@ -16,6 +17,19 @@ METRICS: dict[str, tuple[Kind, str]] = {
     "requests": ("counter", "Requests that began to compute."),
     "engine_stall_seconds": ("counter", "Time the engine computed nothing, waiting for KV."),
     "engine_ready": ("gauge", "1 while the engine's scheduler and all its workers are connected."),
+    "engines": ("gauge", "Engines that are connected and ready."),
+    "prefill_saved_seconds": ("counter", "Estimated time that computing the loaded tokens takes."),
+    "lookup_seconds": (
+        "histogram",
+        "From a request's arrival to its answer, by its furthest tier.",
+    ),
+    "wait_seconds": ("histogram", "From a request's arrival until all of its hit was in RAM."),
+    "load_seconds": ("histogram", "From the start of a load until all of it was on the device."),
+    "tenant_prompt_tokens": ("counter", "A tenant's prompt tokens by source."),
+    "tenant_requests": ("counter", "A tenant's requests that began to compute."),
+    "tenant_used_bytes": ("gauge", "Bytes that the tier holds for a tenant."),
+    "tenant_retained_bytes": ("gauge", "Bytes that a tenant's hints retain."),
+    "hints": ("counter", "Hints: retained, cut_short by a budget, released, warmed or unknown."),
     "missed_tokens": ("counter", "Computed prompt tokens by the reason that they missed."),
     "prefetches": ("counter", "Chunks from disk or the remote: on_time, late or wasted."),
     "promotions": ("counter", "Chunks read from disk because their return was expected."),
@@ -58,24 +72,40 @@ class _Snapshot(Collector):
         families = {
             name: Metric(f"kvtier_{name}", text, kind) for name, (kind, text) in METRICS.items()
         }
-        for name, labels, value in (*_engines(status), *_requests(status), *_tiers(status.tiers)):
+        samples = chain(_engines(status), _tenants(status), _requests(status), _tiers(status.tiers))
+        for name, labels, value in samples:
             family = families[name]
             suffix = "_total" if family.type == "counter" else ""
             family.add_sample(family.name + suffix, common | labels, value)
-        lag = families["loop_lag_seconds"]
-        for suffix, labels, value in _histogram(status.loop):
-            lag.add_sample(lag.name + suffix, common | labels, value)
+        for name, labels, histogram in _histograms(status):
+            for suffix, bound, value in _histogram(histogram):
+                family = families[name]
+                family.add_sample(family.name + suffix, common | labels | bound, value)
         return list(families.values())
 
 
 def _engines(status: Status) -> Iterator[Sample]:
     ready = {engine.name for engine in status.engines if engine.ready}
+    yield "engines", {}, len(ready)
     for engine, totals in status.accounts.items():
         for source, tokens in totals.tokens.items():
             yield "prompt_tokens", {"engine": engine, "source": source}, tokens
         yield "requests", {"engine": engine}, totals.requests
         yield "engine_stall_seconds", {"engine": engine}, totals.stall_seconds
+        yield "prefill_saved_seconds", {"engine": engine}, totals.saved_seconds
         yield "engine_ready", {"engine": engine}, engine in ready
+
+
+def _tenants(status: Status) -> Iterator[Sample]:
+    for tenant, totals in status.tenants.items():
+        for source, tokens in totals.tokens.items():
+            yield "tenant_prompt_tokens", {"tenant": tenant, "source": source}, tokens
+        for tier, size in totals.used_bytes.items():
+            yield "tenant_used_bytes", {"tenant": tenant, "tier": tier}, size
+        yield "tenant_requests", {"tenant": tenant}, totals.requests
+        yield "tenant_retained_bytes", {"tenant": tenant}, totals.retained_bytes
+    for outcome, count in status.hints.items():
+        yield "hints", {"outcome": outcome}, count
 
 
 def _requests(status: Status) -> Iterator[Sample]:
@@ -117,8 +147,16 @@ def _tiers(tiers: Tiers) -> Iterator[Sample]:
         yield "disk_recovering", {}, tiers.disk.recovering
 
 
-def _histogram(loop: LoopStatus) -> Iterator[Sample]:
-    for bound, steps in (loop.buckets | {"+Inf": loop.steps}).items():
-        yield "_bucket", {"le": bound}, steps
-    yield "_count", {}, loop.steps
-    yield "_sum", {}, loop.busy_seconds
+def _histograms(status: Status) -> Iterator[tuple[str, dict[str, str], Histogram]]:
+    loop = status.loop
+    yield "loop_lag_seconds", {}, Histogram(loop.steps, loop.busy_seconds, loop.buckets)
+    for name, by_tier in status.latencies.items():
+        for tier, histogram in by_tier.items():
+            yield f"{name}_seconds", {"tier": tier}, histogram
+
+
+def _histogram(histogram: Histogram) -> Iterator[Sample]:
+    for bound, count in (histogram.buckets | {"+Inf": histogram.count}).items():
+        yield "_bucket", {"le": bound}, count
+    yield "_count", {}, histogram.count
+    yield "_sum", {}, histogram.seconds

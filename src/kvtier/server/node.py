@@ -8,6 +8,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import asdict
+
 from kvtier.backends.base import Backend
 from kvtier.backends.disk import Disk
 from kvtier.backends.folder import DiskInUseError
@@ -15,14 +17,15 @@ from kvtier.backends.pool import SEGMENT_BYTES, Pool, affordable_size
 from kvtier.backends.remote import open_remote
 from kvtier.backends.runner import Runner
 from kvtier.core.cache import TICK_SECONDS, Cache
-from kvtier.core.config import Config
+from kvtier.core.config import Config, Limits, Quotas
 from kvtier.core.tiers.ops import Op
 from kvtier.errors import UserError
-from kvtier.protocol import Message
+from kvtier.protocol import Lookup, Message, Stop
 from kvtier.server.clock import Clock
 from kvtier.server.lag import TimedSelector
 from kvtier.server.recorder import Recorder
 from kvtier.settings import Settings
+from kvtier.settings.quotas import parse_quotas
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +50,16 @@ class Node:
         self._recorder = Recorder(settings.record) if settings.record else None
         self.remote = None
         if settings.remote:
-            self.remote = open_remote(settings.remote, settings.remote_ttl, settings.timeout)
+            self.remote = open_remote(
+                settings.remote, settings.remote_ttl, settings.timeout, settings.max_age
+            )
         self.disks = _open_disks(settings, gid)
         self.pool = Pool(affordable_size(settings.ram))
         backends: list[Backend] = [*self.disks, *filter(None, [self.remote])]
         self.runners = [Runner(backend, self.pool.view, self._finish) for backend in backends]
         self.clock = Clock()
+        self.has_all_disks = len(self.disks) == len(settings.disk)
+        self._free_bytes = _free_bytes(self.disks)  # at the start
         self.cache = Cache(self._config(), self, self.clock.now())
         if self.cache.storage.remote:
             self.cache.storage.remote.check(self.clock.now())
@@ -70,12 +77,12 @@ class Node:
     def move(self, source: int, target: int, size: int) -> None:
         self.pool.move(source, target, size)
 
-    def record(
-        self, arrived: float, prompt: int, output: int, prefix_hashes: list[bytes], per: int
-    ) -> None:
+    def zero(self, offset: int, size: int) -> None:
+        self.pool.zero(offset, size)
+
+    def record(self, arrived: float, lookup: Lookup, per: int, output: int, stop: Stop) -> None:
         if self._recorder is not None:
-            arrived += self.clock.stopped_seconds
-            self._recorder.add(arrived, prompt, output, prefix_hashes, per)
+            self._recorder.add(arrived + self.clock.stopped_seconds, lookup, per, output, stop)
 
     # The loop.
 
@@ -88,6 +95,14 @@ class Node:
         if not self._step_is_due:
             self._step_is_due = True
             self._loop.call_soon(self._step)
+
+    def set_time(self) -> None:
+        self.cache.storage.set_time(time.time())
+
+    def change(self, settings: Settings) -> None:
+        self.settings = settings
+        self.cache.set_limits(self._limits(), self.clock.now())
+        self.step_soon()
 
     def close(self) -> None:
         if self._recorder is not None:
@@ -102,6 +117,7 @@ class Node:
     def _take_step(self) -> None:
         """A little of everything, so that no burst and no chore holds up the rest."""
         began = time.monotonic()
+        self.set_time()
         if not self._advance_is_due:
             self._take_input()
         # After input that took long, the cache's own work gets the next step to itself.
@@ -139,22 +155,33 @@ class Node:
         gc.collect(0)
         self.step_soon()
 
-    def _config(self) -> Config:
+    def _limits(self) -> Limits:
         settings = self.settings
         # Our own files count as free, so that the quota is the same after a restart.
         share = 0 if settings.disk_size or not self.disks else SHARE_OF_FREE_SPACE
+        return Limits(
+            disk_bytes=settings.disk_size or int(share * self._free_bytes),
+            recovered_share=share,
+            disk_write_budget=settings.disk_write_budget,
+            ram_quotas=Quotas(parse_quotas(settings.ram_quota)),
+            disk_quotas=Quotas(parse_quotas(settings.disk_quota)),
+            retain_quotas=Quotas(parse_quotas(settings.retain_quota)),
+        )
+
+    def _config(self) -> Config:
+        settings = self.settings
         return Config(
+            **asdict(self._limits()),
             pool_bytes=self.pool.size,
             segment_bytes=SEGMENT_BYTES,
             disks=len(self.disks),
-            disk_bytes=settings.disk_size or int(share * _free_bytes(self.disks)),
-            recovered_share=share,
             disk_placement=settings.disk_placement,
-            disk_write_budget=settings.disk_write_budget,
             remote_ttl=settings.remote_ttl if self.remote else None,
             chunk_size=settings.chunk_size,
             policy=settings.eviction_policy,
             timeout=settings.timeout,
+            max_age=settings.max_age,
+            write_back=settings.write_back,
         )
 
 

@@ -10,6 +10,7 @@ import time
 import msgspec
 
 from kvtier.errors import UserError
+from kvtier.protocol import Lookup, Stop
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,10 @@ class Recorder:
         self._writer = threading.Thread(target=self._write, name="kvtier-record", daemon=True)
         self._writer.start()
 
-    def add(
-        self, arrived: float, prompt: int, output: int, prefix_hashes: list[bytes], per: int
-    ) -> None:
+    def add(self, arrived: float, lookup: Lookup, per: int, output: int, stop: Stop) -> None:
+        prompt = lookup.prompt_tokens
+        prefix_hashes = lookup.prefix_hashes[:-1] if lookup.tail_end else lookup.prefix_hashes
+        prefix_hashes = prefix_hashes[: prompt // per]
         line = {
             "timestamp": round(1000 * (self._epoch + arrived)),
             "input_length": prompt,
@@ -40,6 +42,8 @@ class Recorder:
             "hash_ids": [int.from_bytes(prefix_hash[:_ID_BYTES]) for prefix_hash in prefix_hashes],
             "block_tokens": per,
         }
+        if stop:
+            line["stop"] = stop
         with contextlib.suppress(queue.Full):
             self._lines.put_nowait(msgspec.json.encode(line) + b"\n")
 

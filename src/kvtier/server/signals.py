@@ -47,7 +47,7 @@ def stop_event() -> asyncio.Event:
 
 def _ignore(number: int) -> None:
     log.warning(
-        "Ignoring %s. SIGTERM stops the server, and new settings need a restart", _name(number)
+        "Ignoring %s. SIGTERM stops the server, and `kvtier set` changes its limits", _name(number)
     )
 
 

@@ -3,15 +3,17 @@
 import os
 import time
 from collections import defaultdict
-from typing import Any
+from itertools import islice
 
 from msgspec.structs import asdict, replace
 
-from kvtier import __version__, protocol
+from kvtier import __version__
 from kvtier.core.requests.engine import Engine
 from kvtier.core.stats.stats import RECENT_REQUESTS, differing_fields
+from kvtier.core.stats.tenants import MOST_NAMED
 from kvtier.core.tiers.lower import LowerTier
 from kvtier.errors import UserError
+from kvtier.protocol.keys import tenant_name
 from kvtier.protocol.status import (
     DiskQueueStatus,
     DiskStatus,
@@ -21,9 +23,9 @@ from kvtier.protocol.status import (
     RamStatus,
     RemoteStatus,
     Status,
+    TenantStatus,
     Tiers,
 )
-from kvtier.server.clear import clear
 from kvtier.server.node import Node
 from kvtier.settings import describe
 
@@ -34,18 +36,12 @@ class UnknownRequestError(UserError):
     pass
 
 
-async def run_command(node: Node, command: protocol.Command) -> Any:
-    if command.name == "clear":
-        return await clear(node, command.argument)
-    return status(node) if command.name == "status" else explain(node, command.argument)
-
-
 def explain(node: Node, request_id: str) -> Explanation:
     traces = node.cache.stats.explain(request_id[:512])
     if not traces:
         raise UnknownRequestError(
             f"No request {request_id[:100]!r} among the last {RECENT_REQUESTS} on this server. "
-            "Give the id field of the response."
+            "Give the id field of the response, or the request's X-Request-Id."
         )
     return Explanation(request_id, traces)
 
@@ -74,7 +70,40 @@ def status(node: Node) -> Status:
         pins=cache.storage.holds.pins,
         sizing=stats.sizing.estimates(),
         loop=node.lag.status(),
+        tenants=_tenants(node),
+        latencies={
+            name: {tier: durations.histogram() for tier, durations in by_tier.items()}
+            for name, by_tier in stats.latencies.items()
+        },
+        hints=dict(stats.hints),
     )
+
+
+def _tenants(node: Node) -> dict[str, TenantStatus]:
+    index, totals = node.cache.storage.index, node.cache.stats.tenants
+    forests = {"ram": index.ram, "disk": index.disk} if node.disks else {"ram": index.ram}
+    retained = node.cache.hints.retentions.accounts
+    named = dict(totals.named)
+    for tenant in islice(index.disk.shares.usages, MOST_NAMED):  # no request has come for these
+        if len(named) < MOST_NAMED:
+            named.setdefault(tenant, TenantStatus())
+    rows = {
+        tenant_name(tenant.id): TenantStatus(
+            dict(counts.tokens),
+            counts.requests,
+            {name: forest.shares.used(tenant) for name, forest in forests.items()},
+            retained[tenant].size if tenant in retained else 0,
+        )
+        for tenant, counts in named.items()
+    }
+    others = {
+        name: forest.shares.total - sum(row.used_bytes[name] for row in rows.values())
+        for name, forest in forests.items()
+    }
+    if totals.other.requests or any(others.values()):
+        rest = node.cache.hints.retentions.size - sum(row.retained_bytes for row in rows.values())
+        rows["other"] = TenantStatus(dict(totals.other.tokens), totals.other.requests, others, rest)
+    return rows
 
 
 def _tiers(node: Node) -> Tiers:
@@ -148,7 +177,7 @@ def _engine(engine: Engine, largest_slot: int) -> EngineStatus:
     assert hello is not None
     chunk_bytes = shape.largest_chunk if shape else 0
     return EngineStatus(
-        name=hello.name,
+        name=engine.name,
         model=hello.model,
         role=hello.role,
         ready=shape is not None,

@@ -2,7 +2,7 @@
 
 from kvtier.settings.display import describe, suggest, without_credentials
 from kvtier.settings.fields import DEFAULT_HTTP_PORT, FIELD_TYPES, SIZE_FIELDS, Settings
-from kvtier.settings.loading import load_settings
+from kvtier.settings.loading import change_settings, load_settings
 from kvtier.settings.sources import ENV_PREFIX, to_environment
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "FIELD_TYPES",
     "SIZE_FIELDS",
     "Settings",
+    "change_settings",
     "describe",
     "load_settings",
     "suggest",

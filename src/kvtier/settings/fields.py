@@ -37,6 +37,22 @@ class Settings(Struct, frozen=True, kw_only=True):
         Size | None, _help("Most bytes per second read from and written to each disk.")
     ] = None
     disk_direct: Annotated[bool, _help("Use O_DIRECT where the file system allows it.")] = True
+    write_back: Annotated[
+        bool, _help("With no disk, RAM gives up what a device holds, until the device evicts it.")
+    ] = True
+    ram_quota: Annotated[
+        tuple[Text, ...], _help("Most RAM for each tenant: SIZE, or ID=SIZE for one. Repeat it.")
+    ] = ()
+    disk_quota: Annotated[
+        tuple[Text, ...], _help("Most disk for each tenant: SIZE, or ID=SIZE for one. Repeat it.")
+    ] = ()
+    retain_quota: Annotated[
+        tuple[Text, ...], _help("Most that a tenant's hints retain. Default: half of its share.")
+    ] = ()
+    max_age: Annotated[
+        Annotated[float, Meta(ge=1, le=10**9)] | None,
+        _help("Time after which no tier serves or keeps a chunk, like 24h."),
+    ] = None
     remote: Annotated[Text | None, _help("Shared store: a valkey://, redis:// or s3:// URL.")] = (
         None
     )
@@ -83,3 +99,6 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 FIELD_TYPES = get_type_hints(Settings, include_extras=True)
 SIZE_FIELDS = frozenset(name for name, kind in FIELD_TYPES.items() if "'SIZE'" in repr(kind))
+QUOTA_FIELDS = ("ram_quota", "disk_quota", "retain_quota")
+LIST_FIELDS = ("disk", *QUOTA_FIELDS)
+LIVE_FIELDS = ("disk_size", "disk_write_budget", *QUOTA_FIELDS)  # they can change while it serves

@@ -11,7 +11,16 @@ import msgspec
 from kvtier.errors import UserError
 from kvtier.settings import migration
 from kvtier.settings.display import suggest
-from kvtier.settings.fields import FIELD_TYPES, SIZE_FIELDS, Settings
+from kvtier.settings.durations import parse_duration
+from kvtier.settings.fields import (
+    FIELD_TYPES,
+    LIST_FIELDS,
+    LIVE_FIELDS,
+    QUOTA_FIELDS,
+    SIZE_FIELDS,
+    Settings,
+)
+from kvtier.settings.quotas import parse_quotas
 from kvtier.settings.sizes import parse_size
 from kvtier.settings.sources import canonical, from_environment, read_toml
 
@@ -37,6 +46,30 @@ def load_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.envi
     return _checked(Settings(**values))
 
 
+def change_settings(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """Those of a running server. `none` takes a setting back to its default."""
+    values = {}
+    for key, value in changes.items():
+        name = canonical(key)
+        if name in FIELD_TYPES and name not in LIVE_FIELDS:
+            raise UserError(f"{name} needs a restart. These do not: {', '.join(LIVE_FIELDS)}")
+        if name in LIVE_FIELDS and _is_none(value):
+            value = () if name in LIST_FIELDS else None
+        values[name] = _convert(name, value, "the change")
+    return _checked(msgspec.structs.replace(settings, **values))
+
+
+def _is_none(value: Any) -> bool:
+    words = value if isinstance(value, list) else [value]
+    return [str(word).strip().lower() for word in words] == ["none"]
+
+
+def _quota_texts(value: Any) -> list[str]:
+    if isinstance(value, dict):  # a table, in TOML or JSON
+        return [f"{name}={size}" for name, size in value.items()]
+    return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
 def _convert(name: str, value: Any, origin: str) -> Any:
     if name not in FIELD_TYPES:
         nearest = suggest(name[:80], FIELD_TYPES)
@@ -44,7 +77,12 @@ def _convert(name: str, value: Any, origin: str) -> Any:
     try:
         if name in SIZE_FIELDS and value is not None:
             value = parse_size(str(value))
-        elif name == "disk" and isinstance(value, str):
+        elif name == "max_age" and isinstance(value, str):
+            value = parse_duration(value)
+        elif name in QUOTA_FIELDS:
+            value = _quota_texts(value)
+            parse_quotas(value)
+        elif name in LIST_FIELDS and isinstance(value, str):
             value = [value]
         elif _is_choice(FIELD_TYPES[name]) and isinstance(value, str):
             value = value.strip().lower()
@@ -72,7 +110,7 @@ def _absolute(path: str) -> str:
 
 
 def _checked(settings: Settings) -> Settings:
-    for name in ("disk_size", "disk_write_budget", "disk_bandwidth"):
+    for name in ("disk_size", "disk_write_budget", "disk_bandwidth", "disk_quota"):
         if getattr(settings, name) and not settings.disk:
             raise UserError(f"{name} is set but disk is not: name a directory with --disk DIR")
     if len(set(map(os.path.realpath, settings.disk))) < len(settings.disk):

@@ -12,7 +12,7 @@ import msgspec
 
 from kvtier.errors import UserError
 from kvtier.settings.display import suggest
-from kvtier.settings.fields import FIELD_TYPES, SIZE_FIELDS, Settings
+from kvtier.settings.fields import FIELD_TYPES, LIST_FIELDS, SIZE_FIELDS, Settings
 
 ENV_PREFIX = "KVTIER_"
 _FILE_LIMIT = 1 << 20
@@ -27,7 +27,8 @@ def from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
         if not variable.startswith(ENV_PREFIX) or not value:
             continue
         if variable in known:
-            values[known[variable]] = _split_paths(value) if known[variable] == "disk" else value
+            name = known[variable]
+            values[name] = _split_paths(value) if name in LIST_FIELDS else value
         elif not (_SERVICE_LINK.fullmatch(variable) or value.startswith("tcp://")):
             raise UserError(
                 f"Unknown variable {variable}: did you mean {suggest(variable, known)}?"
@@ -41,7 +42,7 @@ def to_environment(settings: Settings) -> dict[str, str]:
     for name, value in msgspec.structs.asdict(settings).items():
         if value in (None, ()):
             continue
-        if name == "disk":
+        if name in LIST_FIELDS:
             text = ":".join(path.replace(":", r"\:") for path in value)
         elif name in SIZE_FIELDS:
             text = f"{value}B"

@@ -29,6 +29,16 @@ def tokens_on_device(manager: Any, request: Any) -> int:
     return int(manager.coordinator.find_longest_cache_hit(request.block_hashes, longest)[1])
 
 
+def evict_first(pool: Any, blocks: list[Any]) -> None:
+    if hasattr(pool, "deprioritize_blocks"):  # from 0.35
+        pool.deprioritize_blocks(blocks)
+        return
+    free = [block for block in blocks if not block.ref_cnt]
+    for block in free:
+        pool.free_block_queue.remove(block)
+    pool.free_block_queue.prepend_n(free)
+
+
 def layer_specs(group: Any) -> dict[str, Any]:
     if HAS_MANAGER_CONFIGS:
         return dict(group.kv_cache_specs)

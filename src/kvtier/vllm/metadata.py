@@ -1,5 +1,6 @@
 """What an engine's scheduler and its workers tell each other, through vLLM."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvtier.engine.relay import Orders, Report
 from kvtier.engine.transfer import Load, Store
+
+_DRAWN_ID = re.compile("^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
+_ROLES = {"kv_producer": "-prefill", "kv_consumer": "-decode"}
 
 
 @dataclass
@@ -38,6 +42,14 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
             self.unstuck_blocks + other.unstuck_blocks,
             self.reports + other.reports,
         )
+
+
+def engine_name(vllm_config: Any) -> str:
+    """The same after a restart: the model's name stands in for an id that vLLM has drawn."""
+    model = str(vllm_config.model_config.served_model_name)[:200]
+    transfer = vllm_config.kv_transfer_config
+    stable = model + _ROLES.get(transfer.kv_role, "")
+    return _DRAWN_ID.sub(lambda _: stable, transfer.engine_id)[:400]
 
 
 def engine_id(vllm_config: Any) -> str:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from kvtier.errors import UserError
+from kvtier.protocol import Bypass
 from kvtier.protocol.geometry import Group
 from kvtier.vllm import compat, kinds
 
@@ -53,9 +54,15 @@ def _check_model(vllm_config: Any) -> None:
         raise UserError(kinds.SAVES_NO_STATE)
 
 
-def is_cacheable(vllm_config: Any, request: Any) -> bool:
-    """False if the request has no use for KV, or if its block hashes do not decide its KV."""
-    if compat.must_compute_all(request) or request.resumable:  # a stream rewrites its tokens
+def bypass_of(vllm_config: Any, request: Any) -> Bypass:
+    if compat.must_compute_all(request):
+        return "needs every token"
+    return "" if _is_cacheable(vllm_config, request) else "not cacheable"
+
+
+def _is_cacheable(vllm_config: Any, request: Any) -> bool:
+    """Whether its block hashes decide its KV."""
+    if request.resumable:  # a stream rewrites its tokens
         return False
     if not request.mm_features:
         # A client can shift every position with this, as if after media that we cannot see.

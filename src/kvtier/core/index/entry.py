@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from kvtier.core.eviction.base import Ranked
 from kvtier.core.index.shards import Shard, ShardTable
+from kvtier.core.index.tenants import Tenant
 
 # There are millions of these, and a pass of the collector over them would stall the loop. So it is
 # told to skip them, and their cycles are undone by `Index.prune` and `Holds.release`.
@@ -28,11 +29,13 @@ class Slot(Struct, eq=False, gc=False):
     size: int
     state: SlotState = SlotState.DROPPED
     pins: int = 0
+    must_scrub: bool = False  # its bytes are not to be kept once it is free
 
 
 class File(Struct, frozen=True, gc=False):
     disk: int
     parent_key: bytes | None = None  # the one in its name, unless that is `Chunk.parent_key`
+    tenant: bytes | None = None  # likewise, unless that is its entry's. Release 0.1 wrote none
 
 
 class Trust(Struct, frozen=True, gc=False):
@@ -78,6 +81,7 @@ class Entry(Ranked, eq=False, gc=False):
     """A position, with the chunks of all shards. A set of them is a mask of `table`'s bits."""
 
     table: ShardTable
+    tenant: Tenant
     parent: Entry | None = None
     child: Entry | None = None  # most positions have one
     branches: dict[Entry, None] | None = None  # and these are the others
@@ -92,6 +96,7 @@ class Entry(Ranked, eq=False, gc=False):
     remote: Trust | None = None
     ram_children: int = 0
     disk_children: int = 0
+    stored: float = 0.0  # the Unix time of its oldest chunk, if there is an age limit
 
     holds: dict[Hold, None] | None = None  # those that keep it
     reserved: dict[Claim, int] | None = None  # how many stronger holds have each claim

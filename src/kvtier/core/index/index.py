@@ -1,7 +1,9 @@
 """One entry for each position in a prefix, and where its chunks are."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+
+from msgspec.structs import replace
 
 from kvtier.core.chores import Chore
 from kvtier.core.eviction.base import Policy, Visit
@@ -11,6 +13,7 @@ from kvtier.core.index.last_resort import LastResort
 from kvtier.core.index.listener import IndexListener, Reason
 from kvtier.core.index.shards import ShardTable, ShardTables, bits
 from kvtier.core.index.sweep import BUCKETS, Sweep
+from kvtier.core.index.tenants import Tenant, Tenants
 from kvtier.protocol import DISK, RAM
 
 _SWEPT_PER_SLICE = 128  # entries and their chunks
@@ -25,6 +28,7 @@ class Index:
     def __init__(self, policy: Policy, ram_bytes: int, disk_bytes: int) -> None:
         self.policy = policy
         self.tables = ShardTables()
+        self.tenants = Tenants()
         self.ram = RamForest(ram_bytes, policy.ranking(ram_bytes))
         self.disk = DiskForest(disk_bytes, policy.ranking(disk_bytes))
         self.last_resort = LastResort()
@@ -52,7 +56,7 @@ class Index:
         bucket = self._buckets[prefix_hash[0]]
         entry = bucket.get(prefix_hash)
         if entry is None:
-            entry = bucket[prefix_hash] = Entry(prefix_hash, visit, table)
+            entry = bucket[prefix_hash] = Entry(prefix_hash, visit, table, self.tenants.unsalted)
         if entry.parent is None and parent is not None:
             self._adopt(parent, entry)
         return entry
@@ -73,18 +77,33 @@ class Index:
     def windows_of(self, entry: Entry, mask: int) -> Entry:
         """The position's leaf for these shards' windows, which is made if there is none."""
         if entry.windows is None:
-            entry.windows = Entry(entry.prefix_hash, entry.visit, entry.table, parent=entry)
+            entry.windows = Entry(entry.prefix_hash, entry.visit, entry.table, entry.tenant, entry)
         windows = entry.windows
         # A recovered file's name does not say that it is a window. Nor does its shard: another
         # model may have the same one with full attention.
         if entry.disk & mask:
             self.catch_up(entry)
             self.catch_up(windows)
+            if not (windows.ram or windows.disk) or entry.stored < windows.stored:
+                windows.stored = entry.stored
             for bit in bits(entry.disk & mask):
                 if not windows.disk & bit:
                     self._put_file(windows, bit, entry.file(bit))
                 self._take_files(entry, bit)
         return windows
+
+    def assign(self, positions: Iterable[Entry], tenant: Tenant) -> None:
+        """Entries are made unsalted, as are the files of release 0.1, until their tenant comes."""
+        unsalted = self.tenants.unsalted
+        if tenant is unsalted:
+            return
+        for position in [each for each in positions if each.tenant is unsalted]:
+            for entry in filter(None, (position, position.windows)):
+                if entry.ram or entry.disk:
+                    self.ram.hand_over(entry, tenant)
+                    self.disk.hand_over(entry, tenant)
+                    entry.files = tuple(replace(file, tenant=b"") for file in entry.files)
+                entry.tenant = tenant
 
     def prune(self, entry: Entry | None) -> None:
         """Forget an entry that nothing keeps, and the ancestors that only it kept."""

@@ -35,10 +35,13 @@ class LastResort:
 
     def victim(self, store: Hold | None) -> Entry | None:
         """The latest noted goes first. A store harms neither its own prefix nor a longer one."""
-        victim = self._take(self.on_disk, None) or self._take(self.tails, store)
+        victim = self.harmless_victim() or self._take(self.tails, store)
         if victim is None and store is None:
             return self._take(self.inner, None)
         return victim
+
+    def harmless_victim(self) -> Entry | None:
+        return self._take(self.on_disk, None)
 
     def _take(self, kind: dict[Entry, None], spared: Hold | None) -> Entry | None:
         victim, passed = None, []

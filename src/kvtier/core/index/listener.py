@@ -18,6 +18,13 @@ class Reason(StrEnum):
     NAMESPACE = "another namespace"
     NO_CHECKPOINT = "no checkpoint"
     OTHER_MACHINE = "not on every machine"
+    TOO_OLD = "past the age limit"
+    # These are never why a chunk has gone.
+    SALT = "another salt"
+    DIVERGED = "prompt differs"
+    PARTIAL = "partial chunk"
+    EVERY_TOKEN = "needs every token"
+    UNCACHEABLE = "not cacheable"
 
 
 class IndexListener:

@@ -11,7 +11,9 @@ class Engine:
         self.id = engine_id
         self.scheduler: int | None = None
         self.hello: SchedulerHello | None = None
+        self.name = ""  # in status and metrics
         self.joined = 0.0
+        self.writes_back = False  # RAM may give up what its device holds
         self.workers: dict[int, WorkerHello] = {}  # by peer
         self.shape: Shape | None = None  # set while the scheduler and all shards are connected
         self.namespace: dict[str, str] = {}
@@ -26,6 +28,14 @@ class Engine:
     @property
     def has_other_machines(self) -> bool:
         return self.hello is not None and self.hello.machines > 1
+
+    @property
+    def device_bytes(self) -> int:
+        """What its device could hold in RAM's place."""
+        if self.hello is None or self.shape is None:
+            return 0
+        chunks = self.hello.device_tokens // self.shape.geometry.chunk_tokens
+        return chunks * self.shape.position_bytes
 
     def reshape(self, chunk_size: int, index: Index) -> None:
         self.shape = None

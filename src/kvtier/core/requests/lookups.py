@@ -3,7 +3,6 @@
 from kvtier.core.effects import Effects
 from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Entry
-from kvtier.core.index.listener import Reason
 from kvtier.core.requests.handoffs import Handoffs
 from kvtier.core.requests.match import PrefixMatch
 from kvtier.core.requests.prefetch.planner import Planner
@@ -12,7 +11,7 @@ from kvtier.core.requests.ticket import Ticket, TicketState
 from kvtier.core.requests.unanswered import Unanswered
 from kvtier.core.stats.stats import Stats
 from kvtier.core.tiers.storage import Storage
-from kvtier.protocol import DISK, RAM, REMOTE, LookupResult, NoNews, Wait
+from kvtier.protocol import ABSENT, DISK, RAM, REMOTE, LookupResult, NoNews, Wait
 
 _WORKERS_SECONDS = 1.0  # after a restart, workers reconnect a moment later than their scheduler
 
@@ -40,13 +39,17 @@ class Lookups:
             return
         if ticket.hold is None:
             ticket.positions = index.path(ticket.lookup.prefix_hashes, shape.table, Visit(now))
+            index.assign(ticket.positions, ticket.tenant)
         match = PrefixMatch(ticket.lookup, ticket.positions, shape, self._storage, now)
         may_find_more = match.hit < match.limit and self._may_find_more(ticket, now)
         if not may_find_more:
             self.unanswered.remove(ticket)
             self.probes.answered(ticket, match, now)
             ticket.state = TicketState.WAITING
+            is_first = ticket.result is None and bool(ticket.lookup.request_id)
             self._answer(ticket, match, now)  # it is on its way before any bookkeeping is done
+            if is_first:
+                self._stats.latencies["lookup"][ticket.furthest_tier].add(now - ticket.arrived)
         is_new = ticket.hold is None
         if is_new:
             ticket.hold = self._storage.holds.keep(ticket, ticket.positions)
@@ -124,16 +127,20 @@ class Lookups:
     def _is_for_remote(self, ticket: Ticket) -> bool:
         """A hand-off that is made on this node is not."""
         remote = self._storage.remote
-        return bool(remote and remote.readable) and ticket.lookup.awaits not in self.handoffs.leases
+        if remote is None or not remote.readable or ticket.tenant.erasures:
+            return False
+        return ticket.lookup.awaits not in self.handoffs.leases
 
     # The answer.
 
     def _answer(self, ticket: Ticket, match: PrefixMatch, now: float) -> None:
         lookup, ready, tiers = ticket.lookup, match.longest(RAM), match.tiers
-        ticket.tiers = ticket.tiers[: len(tiers)] + tiers[len(ticket.tiers) :]
+        ticket.tiers = _as_first_seen(ticket.tiers, tiers)
         waits = self._waits(ticket, match, ready) if ready < match.hit else []
         # A hand-off should be in RAM, so the prefiller stores even what the disk has.
         stored = match.stored(RAM if lookup.offers else DISK)
+        if ticket.engine.writes_back and not lookup.offers:
+            stored = self._storage.ram.devices.run(lookup.prefix_hashes, stored, match.hit)
         result = LookupResult(
             lookup.ticket,
             lookup.attempt,
@@ -143,17 +150,16 @@ class Lookups:
             stored,
             waits,
             ticket.tiers,
+            write_back=ticket.engine.writes_back,
         )
         if match.shape.windows:
             result.shared = match.shared
-            ticket.shared_tokens = match.tokens(match.shared)
             result.ends = match.ends() if ticket.engine.has_other_machines else None
         if result != ticket.result:
             self._send(ticket, result)
-        ticket.hit_tokens = match.tokens(match.hit) if match.hit > match.start else 0
-        if ticket.hit_tokens and not waits and "read" not in ticket.trace.timeline:
+        ticket.misses.explain(lookup, match, bool(lookup.awaits) or ticket.shed, self._stats)
+        if ticket.misses.hit_tokens and not waits and "read" not in ticket.trace.timeline:
             ticket.note("read", now)
-        ticket.beyond_hit = self._why_no_more(ticket, match)
 
     def _send(self, ticket: Ticket, result: LookupResult) -> None:
         ticket.result = result
@@ -173,18 +179,6 @@ class Lookups:
                 waits.append(Wait(hit, ahead / speeds[max(sizes)], reading))
         return waits
 
-    def _why_no_more(self, ticket: Ticket, match: PrefixMatch) -> Reason:
-        if match.hit >= match.limit:
-            return Reason.NEVER_STORED
-        hashes, why_gone = ticket.lookup.prefix_hashes, self._stats.why_gone
-        shared = min(match.shared, match.limit) if match.shape.windows else 0
-        lacks_windows = shared > match.hit
-        if reason := why_gone(hashes[shared - 1 if lacks_windows else match.hit]):
-            return reason
-        if ticket.lookup.awaits or ticket.shed:
-            return Reason.LATE
-        return Reason.NO_CHECKPOINT if lacks_windows else Reason.NEVER_STORED
-
     # After it.
 
     def _visit(self, ticket: Ticket, match: PrefixMatch, now: float) -> None:
@@ -198,13 +192,16 @@ class Lookups:
             used += self._visit_windows(match, count)
         for entry in used:
             entry.visit = ticket.visit
-        if hashes and not lookup.awaits:
+        self._storage.touch(ticket.tenant, count * shape.position_bytes, now)
+        if not lookup.is_handed_over:
+            usable = [] if lookup.bypass else hashes
             stats.sizing.observe(
-                hashes, shape.position_bytes, per, lookup.prompt_tokens, ticket.visit
+                usable, shape.position_bytes, per, lookup.prompt_tokens, ticket.visit
             )
-        differing = stats.note_namespace(lookup.fingerprint, ticket.engine.namespace)
-        if differing and not match.hit:
-            ticket.trace.differing_fields = differing
+            self._storage.ram.devices.observe(usable, match.start, ticket.engine.id)
+        differing, others_tokens = stats.note_prompt(lookup, ticket.engine.namespace)
+        if not (match.hit or lookup.bypass):
+            ticket.trace.differing_fields, ticket.others_tokens = differing, others_tokens
         if lookup.offers:
             self.handoffs.begin(ticket.engine.id, lookup, match)
         self._storage.refill(used, now)
@@ -236,6 +233,15 @@ class Lookups:
         new = [leaf for leaf in leaves if leaf not in kept]
         if new:
             ticket.window_holds.append(self._storage.holds.keep(ticket, new))
+
+
+def _as_first_seen(earlier: bytes, tiers: bytes) -> bytes:
+    """A chunk that only the device had at first counts under the tier that it has come to since."""
+    earlier = earlier[: len(tiers)]
+    if ABSENT in earlier:
+        pairs = zip(earlier, tiers, strict=False)
+        earlier = bytes([level if first == ABSENT else first for first, level in pairs])
+    return earlier + tiers[len(earlier) :]
 
 
 def _merge(chunks: dict[Entry, int], more: dict[Entry, int]) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import groupby
+from itertools import groupby, islice
 from operator import or_
 
 from kvtier.core.index.entry import Entry
@@ -78,6 +78,14 @@ class PrefixMatch:
             if self.positions[at].branches:
                 return at + 1
         return run
+
+    def parts_from_another(self) -> bool:
+        """Whether the node has another way to go on where the hit ends."""
+        if not 0 < self.hit < len(self.positions):
+            return False
+        last, ours = self.positions[self.hit - 1], self.positions[self.hit]
+        others = (last.child, *islice(last.branches or (), _MOST_SPLITS))
+        return any(each and each is not ours and (each.ram or each.disk) for each in others)
 
     def passed_windows(self) -> list[Entry]:
         """The leaves before those of the hit, except where prefixes part."""

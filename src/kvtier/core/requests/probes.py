@@ -17,6 +17,8 @@ _HANDOFF_SECONDS = 0.02  # between probes for a hand-off that is still on its wa
 _LEAST_REPEAT_SECONDS = 0.5
 _QUICK_SECONDS = 0.005
 
+Ages = dict[bytes, float]  # of the keys that were found
+
 
 class Probes(IndexListener):
     """A ticket is probed before its answer, and ever more rarely while it waits for its engine."""
@@ -92,7 +94,7 @@ class Probes(IndexListener):
             return ticket
         match = PrefixMatch(ticket.lookup, ticket.positions, shape, self._storage, now)
         if match.hit < match.limit:
-            if self._has_room and not self._queue:
+            if self._has_room and not (self._queue or ticket.tenant.erasures):
                 self._probe(ticket, match, now)
             self._repeat_later(ticket, now)
         return ticket
@@ -116,7 +118,7 @@ class Probes(IndexListener):
         positions = [match.positions[at] for at in match.absent_positions()]
         rows = [[entry.prefix_hash + shard.id for shard in shape.shards] for entry in positions]
 
-        def answer(found: set[bytes], now: float) -> None:
+        def answer(found: Ages, now: float) -> None:
             self._latest_seconds = now - started
             if ticket.hold is not hold:  # it has started, ended or been looked up anew
                 return
@@ -129,28 +131,29 @@ class Probes(IndexListener):
                     self._owed.discard(ticket)
                 self._wake(ticket)
 
-        self._remote.probe(rows, len(shape.full.shards), started, answer)
+        self._remote.probe(rows, len(shape.full.shards), ticket.tenant.id, started, answer)
 
-    def _was_cut_short(self, rows: list[list[bytes]], found: set[bytes], seconds: float) -> bool:
-        got_further = bool(rows) and found.issuperset(rows[0])
+    def _was_cut_short(self, rows: list[list[bytes]], found: Ages, seconds: float) -> bool:
+        got_further = bool(rows) and found.keys() >= set(rows[0])
         return got_further and seconds >= search_seconds(self._timeout)
 
     def _trust(
-        self, ticket: Ticket, shape: Shape, positions: list[Entry], found: set[bytes], now: float
+        self, ticket: Ticket, shape: Shape, positions: list[Entry], found: Ages, now: float
     ) -> None:
         """What was found is trusted to be there, and is held for the ticket."""
         assert self._remote is not None
         leaves = []
         for position in positions:
-            mask = 0
+            mask, age = 0, 0.0
             for shard in shape.shards:
                 if position.prefix_hash + shard.id in found:
                     mask |= position.table.masks[shard]
+                    age = max(age, found[position.prefix_hash + shard.id])
             full = mask & shape.full[position.table]
             if full:
-                self._remote.trust(position, full, now)
+                self._remote.found(position, full, age, now)
             if mask != full:
                 leaves.append(shape.windows_of(position))
-                self._remote.trust(leaves[-1], mask & ~full, now)
+                self._remote.found(leaves[-1], mask & ~full, age, now)
         if leaves:
             ticket.window_holds.append(self._storage.holds.keep(ticket, leaves))

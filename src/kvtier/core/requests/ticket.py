@@ -5,11 +5,14 @@ from enum import Enum, auto
 from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Entry, Hold
 from kvtier.core.index.listener import Reason
+from kvtier.core.index.tenants import Tenant
 from kvtier.core.requests.engine import Engine
+from kvtier.core.requests.misses import Misses
 from kvtier.core.requests.order import Order
 from kvtier.core.requests.prefetch.plan import PrefetchPlan
 from kvtier.core.stats.stats import Stats
-from kvtier.protocol import Lookup, LookupResult, Started
+from kvtier.protocol import ABSENT, TIERS, Lookup, LookupResult, Started
+from kvtier.protocol.keys import tenant_name
 from kvtier.protocol.status import RequestTrace
 
 
@@ -22,13 +25,17 @@ class TicketState(Enum):
 
 
 class Ticket:
-    def __init__(self, engine: Engine, lookup: Lookup, order: Order, now: float) -> None:
+    def __init__(
+        self, engine: Engine, tenant: Tenant, lookup: Lookup, order: Order, now: float
+    ) -> None:
         assert engine.hello is not None and engine.scheduler is not None
         self.engine = engine
+        self.tenant = tenant
         self.peer = engine.scheduler
         self.order = order
         self.arrived = now
-        self.trace = RequestTrace(lookup.request_id, engine.hello.name, lookup.prompt_tokens)
+        self.trace = RequestTrace(lookup.request_id, engine.name, lookup.prompt_tokens)
+        self.trace.tenant = tenant_name(tenant.id)
         self.visit: Visit | None = None
 
         self.state = TicketState.UNANSWERED
@@ -48,41 +55,53 @@ class Ticket:
         self.cold: dict[Entry, int] = {}  # needed, and not in RAM at arrival
         self.fetched: dict[Entry, int] = {}  # read for it, and not yet loaded
 
-        self.hit_tokens = 0
-        self.shared_tokens = 0  # its hit, had there been a checkpoint where it parts from others
-        self.beyond_hit = Reason.NEVER_STORED
-        self.within_hit = Reason.LATE  # why a hit was not used after all
+        self.misses = Misses()
+        self.others_tokens = 0  # of another tenant's prompt that began like this one
+        self.load_began: float | None = None
         self.note("arrived", now)
 
     def note(self, event: str, now: float) -> None:
         if "scheduled" not in self.trace.timeline:
             self.trace.timeline[event] = round(now - self.arrived, 6)
 
-    def count_tokens(self, started: Started, stats: Stats, now: float) -> None:
+    def count(self, started: Started, stats: Stats, now: float) -> None:
         """Count each prompt token once, and say why the computed ones missed."""
         trace = self.trace
         if trace.tokens or not started.tokens:
             return
         self.note("scheduled", now)
         trace.tokens = {str(source): count for source, count in started.tokens.items() if count}
-        totals = stats.of_engine(trace.engine)
-        totals.requests += 1
-        for source, count in trace.tokens.items():
-            totals.tokens[source] += count
+        engine = stats.of_engine(trace.engine)
+        engine.saved_seconds += started.saved
+        for totals in (engine, stats.tenants.of(self.tenant, now)):
+            totals.requests += 1
+            for source, count in trace.tokens.items():
+                totals.tokens[source] += count
+        self._count_misses(started.declined, stats)
+        self._count_times(stats)
+
+    def _count_misses(self, declined: int, stats: Stats) -> None:
+        trace, misses = self.trace, self.misses
         total, computed = sum(trace.tokens.values()), trace.tokens.get("computed", 0)
-        unused = max(0, min(self.hit_tokens, total - 1) - (total - computed))
-        declined = min(started.declined, computed)
-        failed = max(0, unused - declined)
-        beyond = Reason.NAMESPACE if trace.differing_fields else self.beyond_hit
-        missed, unshared = computed - declined - failed, 0
-        if beyond is Reason.NO_CHECKPOINT:
-            unshared = min(missed, max(0, total - self.shared_tokens))
-        for reason, count in (
-            (Reason.CHEAPER, declined),
-            (self.within_hit, failed),
-            (beyond, missed - unshared),
-            (Reason.NEVER_STORED, unshared),
-        ):
-            if count:
-                trace.missed[reason.value] = trace.missed.get(reason.value, 0) + count
-                stats.missed[reason.value] += count
+        if trace.differing_fields:
+            misses.beyond_hit, misses.beyond_until = Reason.NAMESPACE, None
+        elif self.others_tokens and misses.beyond_hit is Reason.NEVER_STORED:
+            misses.beyond_hit, misses.beyond_until = Reason.SALT, self.others_tokens
+        elif misses.beyond_hit is Reason.DIVERGED:
+            trace.diverges_at = max(misses.hit_tokens, total - computed)
+        for reason, count in misses.count(total, computed, declined):
+            trace.missed[reason.value] = trace.missed.get(reason.value, 0) + count
+            stats.missed[reason.value] += count
+
+    def _count_times(self, stats: Stats) -> None:
+        timeline, tier = self.trace.timeline, self.furthest_tier
+        if self.load_began is None or "loaded" not in timeline or tier == "none":
+            return
+        stats.latencies["wait"][tier].add(timeline.get("read", timeline["loaded"]))
+        stats.latencies["load"][tier].add(self.arrived + timeline["loaded"] - self.load_began)
+
+    @property
+    def furthest_tier(self) -> str:
+        """Of its hit beyond the device's own, when that was first seen."""
+        levels = set(self.tiers[self.lookup.start :]) - {ABSENT}
+        return TIERS[max(levels)] if levels else "none"

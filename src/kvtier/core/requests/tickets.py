@@ -62,7 +62,8 @@ class Tickets:
             raise ProtocolError(f"more than {MAX_OPEN} open tickets")
         else:
             order = self._planner.order_of_arrival(engine, lookup.priority)
-            ticket = tickets[lookup.ticket] = Ticket(engine, lookup, order, now)
+            tenant = self._storage.index.tenants.get(lookup.tenant)
+            ticket = tickets[lookup.ticket] = Ticket(engine, tenant, lookup, order, now)
             self.count += 1
             self._stats.traces.append(ticket.trace)
         self.lookups.look_up(ticket, now)
@@ -80,9 +81,10 @@ class Tickets:
         if ticket.result is earlier:
             self._effects.send(ticket.peer, NoNews(refresh.ticket))
 
-    def begin_load(self, ticket: Ticket, steps: Steps) -> None:
+    def begin_load(self, ticket: Ticket, steps: Steps, now: float) -> None:
         """A worker loads these chunks, and its load takes the prefetch over."""
         self.lookups.end_plan(ticket)
+        ticket.load_began = ticket.load_began or now
         if ticket.state is TicketState.WAITING:
             ticket.state = TicketState.LOADING
         for entry, bit in zip(steps.entries, steps.masks, strict=True):
@@ -99,10 +101,10 @@ class Tickets:
         if ticket is None:
             return
         if ticket.state in (TicketState.UNANSWERED, TicketState.PROBING) and ticket.lookup.awaits:
-            ticket.beyond_hit = Reason.LATE
+            ticket.misses.beyond_hit = Reason.LATE
         if ticket.state is TicketState.WAITING and engine.has_other_machines:
-            ticket.within_hit = Reason.OTHER_MACHINE  # it has not even tried to load our part
-        ticket.count_tokens(started, self._stats, now)
+            ticket.misses.within_hit = Reason.OTHER_MACHINE  # it has not even tried our part
+        ticket.count(started, self._stats, now)
         if engine.shape and not engine.shape.full.shards and ticket.path_hold is None:
             # Only these empty entries can link its windows to those of requests that part from it.
             ticket.path_hold = self._storage.holds.keep(self, ticket.positions)
@@ -168,11 +170,11 @@ class Tickets:
             self._seal(lookup.offers, now)
         else:
             self._end_handoff(lookup.offers)
-        if shape and ticket.trace.tokens:
-            per, prompt = shape.geometry.chunk_tokens, lookup.prompt_tokens
-            hashes = lookup.prefix_hashes[:-1] if lookup.tail_end else lookup.prefix_hashes
-            output = close.output_tokens
-            self._effects.record(ticket.arrived, prompt, output, hashes[: prompt // per], per)
+        if ticket.visit is not None:
+            self._storage.index.policy.end(ticket.visit, close.output_tokens, close.stop, now)
+        if shape and ticket.trace.tokens and not lookup.is_handed_over:
+            per = shape.geometry.chunk_tokens
+            self._effects.record(ticket.arrived, lookup, per, close.output_tokens, close.stop)
 
     def _seal(self, name: str, now: float) -> None:
         self.handoffs.seal(name, now)

@@ -21,6 +21,7 @@ class Allocator:
     def __init__(self, pool_bytes: int, segment_bytes: int) -> None:
         self.largest = min(pool_bytes, segment_bytes)
         self.slots: dict[int, Slot] = {}
+        self.must_scrub = False  # the holes have KV that is not to be kept
         self._segment_bytes = segment_bytes
         self._holes: dict[int, int] = {}  # start -> size
         self._hole_starts: dict[int, int] = {}  # end -> start
@@ -28,6 +29,7 @@ class Allocator:
         self._last_hole = 0
         self._resorted_to: int | None = None  # a hole that is half-way through a costly slide
         self._free_bytes = 0
+        self._dirty: dict[int, range] = {}  # by a hole's start: where it may still have KV
         for start in range(0, pool_bytes, segment_bytes):
             self._add_hole(start, min(segment_bytes, pool_bytes - start))
 
@@ -37,15 +39,29 @@ class Allocator:
         if fit is None:
             return None
         start, _ = self._by_size[fit].popitem()
+        dirty = self._dirty.get(start)
         self._take_hole(start)
         if fit > size:
             self._add_hole(start + size, fit - size)
+            if dirty is not None and dirty.stop > start + size:
+                self._dirty[start + size] = range(max(dirty.start, start + size), dirty.stop)
         slot = self.slots[start] = Slot(start, size)
         return slot
 
     def free(self, slot: Slot) -> None:
         del self.slots[slot.offset]
         self._join(slot.offset, slot.size)
+        self.must_scrub |= slot.must_scrub
+
+    def take_dirty(self, most: int) -> range | None:
+        """The next free bytes to scrub. The caller zeroes them."""
+        self.must_scrub &= bool(self._dirty)
+        if not self.must_scrub:
+            return None
+        start, dirty = self._dirty.popitem()
+        if len(dirty) > most:
+            self._dirty[start] = dirty[:-most]
+        return dirty[-most:]
 
     def gather(self, size: int, move: Move, last_resort: bool = False) -> bool:
         """Grow a hole to `size` by sliding unpinned slots over it, if that is cheap.
@@ -100,12 +116,16 @@ class Allocator:
 
     def _join(self, start: int, size: int) -> None:
         end = start + size
+        before = after = range(start, end)
         if end in self._holes and end % self._segment_bytes:
+            after = self._dirty.get(end, after)
             size += self._take_hole(end)
         if start in self._hole_starts and start % self._segment_bytes:
             start = self._hole_starts[start]
+            before = self._dirty.get(start, before)
             size += self._take_hole(start)
         self._add_hole(start, size)
+        self._dirty[start] = range(before.start, after.stop)
         self._last_hole = start
 
     def _add_hole(self, start: int, size: int) -> None:
@@ -117,6 +137,7 @@ class Allocator:
     def _take_hole(self, start: int) -> int:
         size = self._holes.pop(start)
         self._free_bytes -= size
+        self._dirty.pop(start, None)
         del self._hole_starts[start + size]
         self._by_size[size].pop(start, None)
         if not self._by_size[size]:

@@ -13,6 +13,7 @@ class Deletions:
         self._queued: deque[ChunkRef] = deque()
         self._failed: deque[ChunkRef] = deque()  # apart, so that they hold no others up
         self._keys: Counter[bytes] = Counter()  # queued, or being deleted
+        self.by_tenant: Counter[bytes] = Counter()  # likewise
         self._retry_at = 0.0
         self.voided: set[bytes] = set()  # of those, the files of writes that a clear overtook
 
@@ -25,6 +26,7 @@ class Deletions:
     def add(self, ref: ChunkRef) -> None:
         self._queued.append(ref)
         self._keys[ref.key] += 1
+        self.by_tenant[ref.tenant] += 1
 
     def is_due(self, now: float) -> bool:
         return bool(self._queued or (self._failed and now >= self._retry_at))
@@ -40,6 +42,9 @@ class Deletions:
             if ref in undeleted:
                 self._failed.append(ref)
                 continue
+            self.by_tenant[ref.tenant] -= 1
+            if not self.by_tenant[ref.tenant]:
+                del self.by_tenant[ref.tenant]
             self._keys[ref.key] -= 1
             if not self._keys[ref.key]:
                 del self._keys[ref.key]

@@ -114,13 +114,15 @@ class DiskTier(LowerTier):
         return not self.out_of_reach(chunk.entry) & chunk.bit
 
     def ref(self, chunk: Chunk, offset: int = 0) -> ChunkRef:
-        parent = chunk.entry.file(chunk.bit).parent_key
-        if parent is None:
-            parent = chunk.parent_key
-        return ChunkRef(chunk.key, parent, chunk.shard.size, offset)
+        file = chunk.entry.file(chunk.bit)
+        parent = chunk.parent_key if file.parent_key is None else file.parent_key
+        tenant = chunk.entry.tenant.id if file.tenant is None else file.tenant
+        return ChunkRef(chunk.key, parent, chunk.shard.size, offset, tenant)
 
-    def file_for(self, chunk: Chunk, parent_key: bytes) -> File:
+    def file_for(self, chunk: Chunk, parent_key: bytes, tenant: bytes) -> File:
         """A first position's name is kept too, as the entry may yet be given a parent."""
+        if tenant != chunk.entry.tenant.id:
+            return File(self.number, parent_key, tenant)
         parent = chunk.entry.position.parent
         if parent and parent_key.startswith(parent.prefix_hash) and parent_key == chunk.parent_key:
             return self.file
@@ -169,6 +171,7 @@ class DiskTier(LowerTier):
         if self._cursor is None:
             if not self.unindexed:
                 self.state, self.is_first_scan = DiskState.READY, False
+                self._index.disk.shares.sort()
         elif len(self.unindexed) < _MOST_UNINDEXED and not self.is_running(Scan):
             self._start(Scan(self._cursor, tier=self.number, started=now))
 
@@ -190,8 +193,8 @@ class DiskTier(LowerTier):
                 self.queue.remove(chunk)
                 continue
             ref, pin = self._begin_write(chunk)
-            evicted = self.deletions.take(now)
-            self._start(Write([ref], [pin], evicted=evicted, tier=self.number, started=now))
+            evicted, stored = self.deletions.take(now), chunk.entry.stored
+            self._start(Write([ref], [pin], stored, evicted=evicted, tier=self.number, started=now))
 
     # Results.
 

@@ -3,11 +3,13 @@
 import itertools
 
 from kvtier.core.chores import Chores
-from kvtier.core.config import Config
+from kvtier.core.config import Config, Limits
 from kvtier.core.index.entry import Chunk, Entry
 from kvtier.core.index.listener import Reason
 from kvtier.core.index.pages import PAGE_BYTES, file_bytes
 from kvtier.core.index.shards import bits
+from kvtier.core.index.shares import Filter
+from kvtier.core.index.tenants import Tenant
 from kvtier.core.tiers.disk import DiskTier
 from kvtier.core.tiers.lower import Parts
 from kvtier.core.tiers.ops import Outcome, Write
@@ -26,16 +28,15 @@ class Disks:
     def __init__(self, config: Config, parts: Parts, chores: Chores, now: float) -> None:
         self.tiers = [DiskTier(number, parts, self) for number in range(config.disks)]
         self.evictions = 0
-        self._config = config
+        self._limits: Limits = config
         self._writing_bytes = 0
         self._index = parts.index
         self._chores = chores
         self._placement = PLACEMENTS[config.disk_placement]()
-        self._recovery = Recovery(parts.index)
-        self._budget = None
-        if config.disk_write_budget:
-            self._budget = WriteBudget(config.disk_write_budget, now)
+        self._recovery = Recovery(parts.index, parts.ages)
+        self._budget: WriteBudget | None = None
         self._room = (0, 0.0)  # what the file system had room for when it filled, and until when
+        self.set_limits(config, now)
 
     @property
     def used(self) -> int:
@@ -52,6 +53,17 @@ class Disks:
         """Of one prefix: on all disks at once, or on one."""
         speeds = [disk.read_speed for disk in self.tiers if disk.readable] or [1.0]
         return sum(speeds) if self._placement.stripes else sum(speeds) / len(speeds)
+
+    def set_limits(self, limits: Limits, now: float) -> None:
+        self._limits = limits
+        self._index.disk.shares.set_limits(self._capacity, limits.disk_quotas)
+        self._room = (0, 0.0)
+        if not limits.disk_write_budget:
+            self._budget = None
+        elif self._budget is None:
+            self._budget = WriteBudget(limits.disk_write_budget, now)
+        else:
+            self._budget.resize(limits.disk_write_budget, now)
 
     def write_behind(self, chunk: Chunk, now: float) -> None:
         """Queue a chunk in RAM, unless a good file of it exists or it is not worth the write."""
@@ -71,11 +83,10 @@ class Disks:
         scanned = max(self.tiers, key=lambda disk: len(disk.unindexed), default=None)
         if scanned and scanned.unindexed and len(scanned.deletions) < _MOST_UNDELETED:
             self._recovery.advance(scanned, now)
-            found = sum(disk.bytes_at_start for disk in self.tiers)
-            extra = int(found * self._config.recovered_share)
-            self._index.disk.capacity = self._config.disk_bytes + extra
+            self._index.disk.capacity = self._capacity
             return True
-        if self.used > self._index.disk.capacity and not self.recovering:
+        forest = self._index.disk
+        if (self.used > forest.capacity or forest.shares.over_quota) and not self.recovering:
             more |= self._trim(now)
         return more
 
@@ -91,10 +102,16 @@ class Disks:
         """If this gives True, the chunk's file is counted until its write has ended."""
         size, (room, until) = file_bytes(chunk.shard.size), self._room
         quota = room if now < until and room >= size else self._index.disk.capacity
-        visit = chunk.entry.visit
+        visit, tenant, forest = chunk.entry.visit, chunk.entry.tenant, self._index.disk
+
+        def is_anothers(tail: Entry) -> bool:
+            return tail.visit is not visit
+
+        if not self._make_room_for_tenant(tenant, size, now, is_anothers):
+            return False
         # Past the quota by more than a write could cause, it is trimmed in slices instead.
-        while self.used <= self._index.disk.capacity and size <= quota < self.used + size:
-            victim = self._index.disk.victim(now, lambda tail: tail.visit is not visit)
+        while self.used <= forest.capacity and size <= quota < self.used + size:
+            victim = forest.victim(now, tenant, is_anothers, may_pass=False)
             if victim is None:
                 break
             self._evict(victim)
@@ -112,9 +129,10 @@ class Disks:
                 disk.deletions.add(ref)
                 disk.deletions.voided.add(ref.key)
         elif op.outcome is Outcome.OK:
-            if chunk.on_disk:  # the file that it replaces could not be read
+            if chunk.on_disk:  # the file that it replaces could not be read, or had no tenant
                 self.drop(chunk.entry, chunk.bit, Reason.LATE, not disk.is_indexed(ref, chunk))
-            self._index.add_to_disk(chunk.entry, chunk.bit, disk.file_for(chunk, ref.parent))
+            file = disk.file_for(chunk, ref.parent, ref.tenant)
+            self._index.add_to_disk(chunk.entry, chunk.bit, file)
         else:
             self._write_failed(disk, op.outcome, now)
             if chunk.in_ram:
@@ -134,6 +152,25 @@ class Disks:
 
         self._chores.add(self._index.sweep(forget_files))
 
+    @property
+    def _capacity(self) -> int:
+        found = sum(disk.bytes_at_start for disk in self.tiers)
+        return self._limits.disk_bytes + int(found * self._limits.recovered_share)
+
+    def _make_room_for_tenant(
+        self, tenant: Tenant, size: int, now: float, evictable: Filter
+    ) -> bool:
+        shares = self._index.disk.shares
+        quota = shares.quota(tenant)
+        while shares.used(tenant) + size > quota:
+            if size > quota or tenant in shares.over_quota:
+                return False
+            victim = shares.worst_of(tenant, now, evictable)
+            if victim is None:
+                return False
+            self._evict(victim)
+        return True
+
     def _evict(self, entry: Entry) -> None:
         self._index.catch_up(entry)
         self.evictions += entry.disk.bit_count()
@@ -141,20 +178,25 @@ class Disks:
         self._index.prune(entry)
 
     def _trim(self, now: float) -> bool:
-        """Back to the quota, after a restart with a smaller one."""
+        """Back to the quotas, once they have been lowered."""
         if any(len(disk.deletions) >= _MOST_UNDELETED for disk in self.tiers):
             return False
+        forest = self._index.disk
         for _ in range(_PER_SLICE):
-            victim = self._index.disk.victim(now)
-            if victim is None or self.used <= self._index.disk.capacity:
+            tails = (forest.shares.worst_of(tenant, now) for tenant in forest.shares.over_quota)
+            victim = next(filter(None, tails), None)
+            if victim is None and self.used > forest.capacity:
+                victim = forest.victim(now, self._index.tenants.unsalted)
+            if victim is None:
                 return False
             self._evict(victim)
         return True
 
     def _has_or_will_have(self, chunk: Chunk) -> bool:
         if chunk.on_disk:
-            disk = self.tiers[chunk.entry.file(chunk.bit).disk]
-            if disk.readable and chunk not in disk.suspects:
+            file = chunk.entry.file(chunk.bit)
+            disk = self.tiers[file.disk]
+            if disk.readable and chunk not in disk.suspects and file.tenant is None:
                 return True
         return any(disk.will_have(chunk) for disk in self.tiers)
 

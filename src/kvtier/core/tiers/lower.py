@@ -8,6 +8,7 @@ from kvtier.core.index.entry import Chunk, Entry, Hold, SlotState
 from kvtier.core.index.holds import Holds
 from kvtier.core.index.index import Index
 from kvtier.core.index.listener import IndexListener, Reason
+from kvtier.core.tiers.ages import Ages
 from kvtier.core.tiers.breaker import Breaker
 from kvtier.core.tiers.meter import Meter
 from kvtier.core.tiers.ops import Check, ChunkRef, Op, Outcome, Probe, Purge, Read, Write
@@ -42,6 +43,7 @@ class Parts:
     index: Index
     holds: Holds
     ram: Ram
+    ages: Ages
     effects: Effects
     timeout: float
 
@@ -70,6 +72,7 @@ class LowerTier(IndexListener, ABC):
         self._index = parts.index
         self._holds = parts.holds
         self._ram = parts.ram
+        self._ages = parts.ages
         self._effects = parts.effects
         self._timeout = parts.timeout
         self._index.listen(self)
@@ -172,7 +175,7 @@ class LowerTier(IndexListener, ABC):
                 self.write_health.close()
                 self.write_health.reset_pause()
         self._finished(op, now)
-        for pin in _pins(op):
+        for pin in pins_of(op):
             self._holds.release(pin)
 
     def expire(self, now: float) -> None:
@@ -206,7 +209,8 @@ class LowerTier(IndexListener, ABC):
         pin = self._ram.pin(self, chunk)
         self.queue.remove(chunk)
         self.writing.add(chunk)
-        return ChunkRef(chunk.key, chunk.parent_key, chunk.shard.size, slot_of(pin).offset), pin
+        offset, tenant = slot_of(pin).offset, chunk.entry.tenant.id
+        return ChunkRef(chunk.key, chunk.parent_key, chunk.shard.size, offset, tenant), pin
 
     def _start(self, op: Op) -> None:
         self.running[op] = None
@@ -237,7 +241,7 @@ def reason_for(outcome: Outcome) -> Reason:
     return _READ_FAILURES.get(outcome, Reason.LATE)
 
 
-def _pins(op: Op) -> list[Hold]:
+def pins_of(op: Op) -> list[Hold]:
     if isinstance(op, Read):
         return [op.pin]
     return op.pins if isinstance(op, Write) else []

@@ -25,6 +25,7 @@ class ChunkRef(NamedTuple):
     parent: bytes
     size: int
     offset: int = 0
+    tenant: bytes = b""
 
 
 class StoredChunk(Struct, gc=False):
@@ -34,6 +35,7 @@ class StoredChunk(Struct, gc=False):
     parent: bytes
     size: int
     age: float
+    tenant: bytes = b""
 
 
 class Op(Struct, eq=False, kw_only=True):
@@ -58,6 +60,7 @@ class Write(Delete):
 
     refs: list[ChunkRef]
     pins: list[Hold]
+    stored: float = 0.0  # the Unix time that a file is dated, if not now
 
 
 class Probe(Op):
@@ -65,7 +68,8 @@ class Probe(Op):
 
     rows: list[list[bytes]]
     essential: int
-    found: set[bytes] = set()
+    tenant: bytes = b""
+    found: dict[bytes, float] = {}  # with their ages, if there is an age limit
 
 
 class Check(Op):

@@ -1,24 +1,38 @@
 """The RAM tier: slots for chunks that are on their way, and who makes room for them."""
 
+from collections.abc import Callable
+
 from kvtier.core.effects import Effects
 from kvtier.core.index.entry import Chunk, Entry, Hold, Slot, SlotState
 from kvtier.core.index.holds import Holds
 from kvtier.core.index.index import Index
 from kvtier.core.index.listener import Reason
+from kvtier.core.index.tenants import Tenant
 from kvtier.core.tiers.allocator import Allocator
+from kvtier.core.tiers.devices import Devices
 
 _VICTIMS_PER_CALL = 64
+_ZEROED_PER_SLICE = 4 << 20
 
 
 class Ram:
-    def __init__(self, index: Index, holds: Holds, allocator: Allocator, effects: Effects) -> None:
+    def __init__(
+        self,
+        index: Index,
+        holds: Holds,
+        allocator: Allocator,
+        effects: Effects,
+        is_written: Callable[[Entry], bool],
+    ) -> None:
         self.allocator = allocator
+        self.devices = Devices(index)
         self.evictions = 0
         self.making_room = False  # an allocation was cut short, and will get further next time
         self.fills: dict[Entry, list[Hold]] = {}  # the pins of slots that are being written
         self._index = index
         self._holds = holds
         self._effects = effects
+        self._is_written = is_written  # no lower tier waits for it
 
     def filling(self, entry: Entry, state: SlotState) -> int:
         """The entry's chunks that are being read, or those that are being stored."""
@@ -29,10 +43,19 @@ class Ram:
         return mask
 
     def begin_fill(
-        self, owner: object, chunk: Chunk, state: SlotState, now: float, store: Hold | None = None
+        self,
+        owner: object,
+        chunk: Chunk,
+        state: SlotState,
+        now: float,
+        store: Hold | None = None,
+        is_awaited: bool = True,
     ) -> Hold | None:
-        """A pin on a new slot, or None for now. Several may fill one chunk, and the first wins."""
-        slot = self._allocate(chunk.shard.size, now, store)
+        """A pin on a new slot, or None for now. Several may fill one chunk, and the first wins.
+
+        Only a chunk that a request waits for may take its tenant past its share.
+        """
+        slot = self._allocate(chunk, now, store, is_awaited)
         if slot is None:
             return None
         slot.state = state
@@ -62,6 +85,23 @@ class Ram:
             slot.state = SlotState.DROPPED
             if not slot.pins:
                 self.allocator.free(slot)
+        if not entry.ram:
+            self.devices.spare(entry)
+
+    def advance(self, now: float) -> bool:
+        """Trim tenants to their quotas, and scrub. True if there is more to do at once."""
+        shares, evicted = self._index.ram.shares, 0
+        for tenant in list(shares.over_quota):
+            while tenant in shares.over_quota and evicted < _VICTIMS_PER_CALL:
+                victim = shares.worst_of(tenant, now, self._is_written)
+                if victim is None:
+                    break
+                self._evict(victim)
+                evicted += 1
+        dirty = self.allocator.take_dirty(_ZEROED_PER_SLICE)
+        if dirty is not None:
+            self._effects.zero(dirty.start, len(dirty))
+        return dirty is not None or evicted == _VICTIMS_PER_CALL
 
     def _end_fill(self, pin: Hold) -> bool:
         entry, slot = pin.entries[0], slot_of(pin)
@@ -73,8 +113,10 @@ class Ram:
             del self.fills[entry]
         return True
 
-    def _allocate(self, size: int, now: float, store: Hold | None) -> Slot | None:
-        allocator, move = self.allocator, self._effects.move
+    def _allocate(
+        self, chunk: Chunk, now: float, store: Hold | None, is_awaited: bool
+    ) -> Slot | None:
+        allocator, move, size = self.allocator, self._effects.move, chunk.shard.size
         if size > allocator.largest:
             return None
         slot = allocator.allocate(size)
@@ -83,25 +125,32 @@ class Ram:
         for _ in range(_VICTIMS_PER_CALL):
             if allocator.gather(size, move):
                 break
-            if not self._evict(now, store):
+            victim = self._victim(chunk.entry.tenant, now, store, is_awaited)
+            if victim is None:
                 if allocator.gather(size, move, last_resort=True):
                     break
                 return None
+            self._evict(victim)
             slot = allocator.allocate(size)
             if slot is not None:
                 return slot
         self.making_room = True
         return allocator.allocate(size)
 
-    def _evict(self, now: float, store: Hold | None) -> bool:
+    def _victim(
+        self, asker: Tenant, now: float, store: Hold | None, is_awaited: bool
+    ) -> Entry | None:
         index = self._index
-        victim = index.ram.victim(now) or index.last_resort.victim(store)
-        if victim is None:
-            return False
+        victim = self.devices.victim(self._is_written)
+        victim = victim or index.ram.victim(now, asker, may_pass=is_awaited)
+        if victim is None and not is_awaited and index.ram.shares.is_past_share(asker):
+            return index.last_resort.harmless_victim()
+        return victim or index.last_resort.victim(store)
+
+    def _evict(self, victim: Entry) -> None:
         self.evictions += victim.idle.bit_count()
         self.drop(victim, victim.idle, Reason.EVICTED)
-        index.prune(victim)
-        return True
+        self._index.prune(victim)
 
 
 def chunk_of(hold: Hold) -> Chunk:

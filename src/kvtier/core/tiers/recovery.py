@@ -5,6 +5,7 @@ from kvtier.core.index.entry import Chunk, Entry
 from kvtier.core.index.index import Index
 from kvtier.core.index.pages import file_bytes
 from kvtier.core.index.shards import MOST_SHARDS, Shard
+from kvtier.core.tiers.ages import Ages
 from kvtier.core.tiers.disk import DiskTier
 from kvtier.core.tiers.ops import ChunkRef, StoredChunk
 from kvtier.protocol.keys import HASH_BYTES
@@ -15,8 +16,9 @@ _MEASURING_READS = 2
 
 
 class Recovery:
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, ages: Ages) -> None:
         self._index = index
+        self._ages = ages
         self._visits: dict[int, Visit] = {}  # files of the same second share one
         self._measuring_reads: dict[DiskTier, int] = {}
 
@@ -29,8 +31,14 @@ class Recovery:
         if disk.is_first_scan:
             disk.bytes_at_start += sum([file_bytes(file.size) for file in files])
         for file in files:
+            tenant, stored = self._index.tenants.get(file.tenant), self._ages.unix_time - file.age
+            if tenant.erasures or stored < self._ages.cutoff:
+                disk.deletions.add(_ref(file))
+                continue
+            tenant.seen = max(tenant.seen, now - file.age)
             entry = self._position(file, now)
-            chunk = self._add(disk, entry, file)
+            self._index.assign([entry], tenant)
+            chunk = self._add(disk, entry, file, stored)
             if chunk is None:
                 self._index.prune(entry)
             elif self._measuring_reads.get(disk, 0) < _MEASURING_READS:
@@ -41,7 +49,7 @@ class Recovery:
     def forget_visits(self) -> None:
         self._visits.clear()
 
-    def _add(self, disk: DiskTier, entry: Entry, file: StoredChunk) -> Chunk | None:
+    def _add(self, disk: DiskTier, entry: Entry, file: StoredChunk, stored: float) -> Chunk | None:
         index, table = self._index, entry.table
         if file.key in disk.deletions or len(table.masks) >= MOST_SHARDS:
             return None
@@ -55,11 +63,12 @@ class Recovery:
             index.catch_up(entry)
         chunk = Chunk(entry, bit)
         if entry.disk & bit:
-            ref = ChunkRef(file.key, file.parent, file.size)
+            ref = _ref(file)
             if not disk.is_indexed(ref, chunk):  # it is on another disk, or under another name
                 disk.deletions.add(ref)
             return None
-        index.add_to_disk(entry, bit, disk.file_for(chunk, file.parent))
+        self._ages.date(entry, stored)
+        index.add_to_disk(entry, bit, disk.file_for(chunk, file.parent, file.tenant))
         return chunk
 
     def _position(self, file: StoredChunk, now: float) -> Entry:
@@ -75,3 +84,7 @@ class Recovery:
             entry.visit = visit
         index.catch_up(entry)
         return entry
+
+
+def _ref(file: StoredChunk) -> ChunkRef:
+    return ChunkRef(file.key, file.parent, file.size, tenant=file.tenant)

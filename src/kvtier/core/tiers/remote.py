@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kvtier.core.index.entry import Chunk, Entry, Trust
 from kvtier.core.index.shards import bits
+from kvtier.core.tiers.ages import SWEEPS_PER_LIMIT
 from kvtier.core.tiers.lower import LowerTier, Parts
 from kvtier.core.tiers.ops import ChunkRef, Op, Outcome, Probe, Read, Write
 from kvtier.core.tiers.ram import chunk_of
@@ -16,7 +17,7 @@ _BATCH_CHUNKS = 16
 _DROPPED_PER_CALL = 256
 _SHARE_OF_POOL = 1 / 8  # the most that writes to a slow remote can keep from local stores
 
-Answer = Callable[[set[bytes], float], None]
+Answer = Callable[[dict[bytes, float], float], None]
 
 
 class RemoteTier(LowerTier):
@@ -28,6 +29,10 @@ class RemoteTier(LowerTier):
     def __init__(self, number: int, parts: Parts, ttl: float) -> None:
         super().__init__(number, parts)
         self._trust_seconds = min(ttl / 2, _TRUST_SECONDS)
+        if parts.ages.limit is not None:  # what a write found there may be near its end
+            self._trust_seconds = min(
+                self._trust_seconds, max(1.0, parts.ages.limit / SWEEPS_PER_LIMIT)
+            )
         self._askers: dict[Probe, Answer] = {}
         self._pinned_bytes = 0
         self._outages = 0  # after each, it may be back empty
@@ -44,13 +49,23 @@ class RemoteTier(LowerTier):
         return bool(self.has(chunk.entry, now) & chunk.bit)
 
     def ref(self, chunk: Chunk, offset: int) -> ChunkRef:
-        return ChunkRef(chunk.key, b"", chunk.shard.size, offset)
+        return ChunkRef(chunk.key, b"", chunk.shard.size, offset, chunk.entry.tenant.id)
 
-    def probe(self, rows: list[list[bytes]], essential: int, now: float, answer: Answer) -> None:
-        """`answer` is called once, within the deadline, with the keys that are there."""
-        op = Probe(rows, essential, tier=self.number, started=now)
+    def probe(
+        self, rows: list[list[bytes]], essential: int, tenant: bytes, now: float, answer: Answer
+    ) -> None:
+        """`answer` is called once, within the deadline, with the keys there and their ages."""
+        op = Probe(rows, essential, tenant, tier=self.number, started=now)
         self._askers[op] = answer
         self._start(op)
+
+    def found(self, entry: Entry, mask: int, age: float, now: float) -> None:
+        """A probe has seen these chunks there."""
+        stored = self._ages.unix_time - age
+        if stored >= self._ages.cutoff:
+            self._index.catch_up(entry)
+            self._ages.date(entry, stored)
+            self.trust(entry, mask, now)
 
     def trust(self, entry: Entry, mask: int, now: float) -> None:
         self._index.catch_up(entry)
@@ -116,7 +131,7 @@ class RemoteTier(LowerTier):
         if op.outcome is Outcome.ERROR:
             self._go_down(now)
         if isinstance(op, Probe) and op in self._askers:
-            self._askers.pop(op)(set() if op.void else op.found, now)
+            self._askers.pop(op)({} if op.void else op.found, now)
         elif isinstance(op, Read) and op.outcome is not Outcome.OK and not op.void:
             self.distrust(op.pin.entries[0], op.pin.masks[0])
         elif isinstance(op, Write):
@@ -134,7 +149,7 @@ class RemoteTier(LowerTier):
     def _timed_out(self, op: Op, now: float) -> None:
         self._go_down(now)
         if isinstance(op, Probe):
-            self._askers.pop(op)(set(), now)
+            self._askers.pop(op)({}, now)
 
     def _go_down(self, now: float) -> None:
         self.health.fail(now)

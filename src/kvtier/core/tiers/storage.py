@@ -1,9 +1,9 @@
 """All tiers as one: where a chunk is, and how it gets to the others."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from kvtier.core.chores import Chores
-from kvtier.core.config import Config
+from kvtier.core.config import Config, Limits
 from kvtier.core.effects import Effects
 from kvtier.core.eviction import POLICIES
 from kvtier.core.index.entry import Chunk, Entry
@@ -11,11 +11,13 @@ from kvtier.core.index.holds import Holds
 from kvtier.core.index.index import Index
 from kvtier.core.index.listener import Reason
 from kvtier.core.index.shards import ShardSet, bits
+from kvtier.core.index.tenants import Tenant
+from kvtier.core.tiers.ages import Ages
 from kvtier.core.tiers.allocator import Allocator
 from kvtier.core.tiers.disks import Disks
-from kvtier.core.tiers.lower import LowerTier, Parts
-from kvtier.core.tiers.ops import Op, Outcome, Read
-from kvtier.core.tiers.ram import Ram, chunk_of
+from kvtier.core.tiers.lower import LowerTier, Parts, pins_of
+from kvtier.core.tiers.ops import Op, Outcome, Probe, Read
+from kvtier.core.tiers.ram import Ram, chunk_of, slot_of
 from kvtier.core.tiers.remote import RemoteTier
 from kvtier.protocol import ABSENT, DISK, RAM, REMOTE, TIERS
 
@@ -25,8 +27,10 @@ class Storage:
         allocator = Allocator(config.pool_bytes, config.segment_bytes)
         self.index = Index(POLICIES[config.policy](), config.pool_bytes, config.disk_bytes)
         self.holds = Holds(self.index, allocator.free)
-        self.ram = Ram(self.index, self.holds, allocator, effects)
-        parts = Parts(self.index, self.holds, self.ram, effects, config.timeout)
+        self.ram = Ram(self.index, self.holds, allocator, effects, self._is_written)
+        self.ages = Ages(config.max_age)
+        self.index.ram.shares.set_limits(config.pool_bytes, config.ram_quotas)
+        parts = Parts(self.index, self.holds, self.ram, self.ages, effects, config.timeout)
         self.disks = Disks(config, parts, chores, now)
         self.lower: list[LowerTier] = [*self.disks.tiers]  # nearest first
         self.remote = None
@@ -34,6 +38,20 @@ class Storage:
             self.remote = RemoteTier(len(self.lower), parts, config.remote_ttl)
             self.lower.append(self.remote)
         self._chores = chores
+
+    def set_limits(self, limits: Limits, now: float) -> None:
+        self.index.ram.shares.set_limits(self.index.ram.capacity, limits.ram_quotas)
+        self.disks.set_limits(limits, now)
+
+    def set_time(self, unix_time: float) -> None:
+        if self.ages.sweep_is_due(unix_time):
+            self._remove(self.ages.is_too_old, Reason.TOO_OLD)
+
+    def touch(self, tenant: Tenant, prompt_bytes: int, now: float) -> None:
+        """It has sent a request."""
+        tenant.seen, tenant.prompt_bytes = now, prompt_bytes
+        self.index.ram.shares.touch(tenant)
+        self.index.disk.shares.touch(tenant)
 
     def levels(self, entries: Iterable[Entry | None], shards: ShardSet, now: float) -> bytes:
         """For each entry, the furthest tier that these shards' chunks would have to come from."""
@@ -90,15 +108,22 @@ class Storage:
     def finish(self, op: Op, now: float) -> None:
         self.lower[op.tier].finish(op, now)
         if isinstance(op, Read) and op.outcome is Outcome.OK and not op.void:
-            self.write_behind(chunk_of(op.pin), now)
+            chunk = chunk_of(op.pin)
+            self.disks.write_behind(chunk, now)
+            if self.remote and self.ages.limit is None:  # it would be as good as new there
+                self.remote.write_behind(chunk.entry, chunk.bit, now)
 
     def expire(self, now: float) -> None:
         for tier in self.lower:
             tier.expire(now)
+        self.index.ram.shares.tick(now)
+        if not self.disks.recovering:
+            self.index.disk.shares.tick(now)
 
     def advance(self, now: float) -> bool:
         """True if there is more to do at once."""
-        more = self.disks.advance(now)
+        more = self.ram.advance(now)
+        more |= self.disks.advance(now)
         for tier in self.lower:
             more |= tier.advance(now)
         return more
@@ -114,16 +139,50 @@ class Storage:
             self.disks.clear()
 
         def clear_entry(entry: Entry) -> None:
-            for tier in self.lower:
-                if tier.level in levels:
-                    tier.queue.remove_all(entry, entry.ram)
-            if REMOTE in levels and entry.remote:
-                mask, entry.remote = entry.remote.mask, None
-                self.index.tell_removed(entry, mask, REMOTE, Reason.CLEARED)
-            if RAM in levels:
-                self.ram.drop(entry, entry.ram, Reason.CLEARED)
-            if DISK in levels:
-                self.disks.drop(entry, entry.disk, Reason.CLEARED, delete=False)
+            self._drop(entry, levels, Reason.CLEARED, delete=False)
 
         self._chores.add(self.index.sweep(clear_entry))
         self.index.tell_all_changed()
+
+    def erase(self, tenant: Tenant) -> None:
+        """From this node. The caller deletes what the remote store has."""
+        if self.remote:
+            for op in self.remote.running:
+                if isinstance(op, Probe) and op.tenant == tenant.id:
+                    op.void = True
+        self._remove(lambda entry: entry.tenant is tenant, Reason.CLEARED)
+
+    def _remove(self, is_doomed: Callable[[Entry], bool], reason: Reason) -> None:
+        """As a clear does, but of some entries. Their files are deleted and their slots zeroed."""
+        for tier in self.lower:
+            for op in (*tier.running, *tier.overdue):
+                if any(is_doomed(pin.entries[0]) for pin in pins_of(op)):
+                    tier.void(op, reason)
+                    if isinstance(op, Read):
+                        slot_of(op.pin).must_scrub = True
+
+        def remove_entry(entry: Entry) -> None:
+            if is_doomed(entry):
+                for slot in entry.slots:
+                    slot.must_scrub = True
+                self._drop(entry, (RAM, DISK, REMOTE), reason, delete=True)
+
+        self._chores.add(self.index.sweep(remove_entry))
+        self.index.tell_all_changed()
+
+    def _drop(self, entry: Entry, levels: Collection[int], reason: Reason, delete: bool) -> None:
+        for tier in self.lower:
+            if tier.level in levels:
+                tier.queue.remove_all(entry, entry.ram)
+        if REMOTE in levels and entry.remote:
+            mask, entry.remote = entry.remote.mask, None
+            self.index.tell_removed(entry, mask, REMOTE, reason)
+        if RAM in levels:
+            self.ram.drop(entry, entry.ram, reason)
+        if DISK in levels:
+            self.disks.drop(entry, entry.disk, reason, delete)
+
+    def _is_written(self, entry: Entry) -> bool:
+        """A disk's queue reserves what it waits for, but the remote's does not."""
+        remote = self.remote
+        return not (remote and any(remote.will_have(Chunk(entry, bit)) for bit in bits(entry.ram)))

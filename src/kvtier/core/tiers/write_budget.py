@@ -24,6 +24,13 @@ class WriteBudget:
         self._ledger: deque[tuple[float, int]] = deque()  # when a minute expires, and its bytes
         self._spent = 0  # the ledger's sum
 
+    def resize(self, bytes_per_day: int, now: float) -> None:
+        """What has been written in the last day still counts."""
+        self._advance(now)
+        self._credit += max(0, bytes_per_day - self._budget) / 8
+        self._credit = min(self._credit, bytes_per_day / 2)
+        self._budget = bytes_per_day
+
     def admit(self, size: int, worth: float, now: float) -> bool:
         self._advance(now)
         grade = min(max(int(worth * _GRADES), 0), _GRADES - 1)

@@ -21,7 +21,8 @@ class Checkpoints:
         request, result, size = state.request, state.ticket.result, geometry.chunk_tokens
         # As seen by the engine's cache, among its requests, and by the server.
         forks = (request.fork // size, state.load.shared, result.shared if result else 0)
-        self.in_prompt = {*geometry.checkpoints(request.prompt_tokens, PROMPT_MARGIN), *forks} - {0}
+        end = min(request.prompt_tokens, state.hints.store_tokens)
+        self.in_prompt = {*geometry.checkpoints(end, PROMPT_MARGIN), *forks} - {0}
         self._prompt_chunks = request.prompt_tokens // size
         self._geometry = geometry
 

@@ -1,6 +1,6 @@
 """What an engine provides. Each engine's package implements these over its own objects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 BlockTables = Sequence[Sequence[int]]  # a request's device blocks, for each group
@@ -21,6 +21,7 @@ class EngineRequest(Protocol):
 
     id: str
     priority: int
+    tenant: bytes
     fork: int  # the token at which the engine's own cache has seen others part from it, or 0
     native: Any  # the engine's own object, which only the engine's package reads
 
@@ -48,7 +49,7 @@ class EngineRequest(Protocol):
     def block_tables(self) -> BlockTables: ...
 
     def fingerprint(self) -> bytes:
-        """The same for this prompt in every namespace, to explain misses."""
+        """The same for this prompt in every namespace and tenant, to explain misses."""
 
     def hasher(self, salt: bytes, chunk_tokens: int) -> PrefixHasher: ...
 
@@ -56,10 +57,25 @@ class EngineRequest(Protocol):
 class DeviceBlocks(Protocol):
     """The engine reuses no block until each hold on it is released."""
 
+    capacity: int
+
+    @property
+    def free(self) -> int:
+        """Blocks that nothing holds, cached or not."""
+
     def hold(self, blocks: Sequence[int]) -> None: ...
 
     def release(self, blocks: Sequence[int]) -> None:
         """The earlier ones are evicted first."""
+
+    def evict_first(self, blocks: Sequence[int]) -> None:
+        """Those that are free go before all other cached ones."""
+
+    def next_evicted(self, count: int) -> Iterable[int]:
+        """The free blocks that the engine will reuse first."""
+
+    def contents(self, blocks: Sequence[int]) -> list[object]:
+        """For each, the very same object until it is evicted, or None if it is not cached."""
 
 
 class CacheEvents(Protocol):

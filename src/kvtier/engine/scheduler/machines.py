@@ -80,7 +80,7 @@ class Machines:
                     self._welcome(report.machine, message)
                 case LookupResult() if message.ticket in self._results:
                     self._answer(report.machine, message)
-                case protocol.Removed():
+                case protocol.Removed() | protocol.Erased():
                     self._unread.append(message)
 
     def _welcome(self, machine: int, welcome: protocol.Welcome) -> None:

@@ -2,12 +2,14 @@
 
 import itertools
 import time
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from kvtier import protocol
 from kvtier.engine.scheduler.client import SchedulerClient
 from kvtier.engine.scheduler.forks import Forks
+from kvtier.engine.scheduler.hints import Release, Retain, Warm
 from kvtier.engine.scheduler.interfaces import CacheEvents
 from kvtier.engine.scheduler.machines import Machines
 from kvtier.engine.scheduler.pauses import Pauses
@@ -16,6 +18,7 @@ from kvtier.engine.scheduler.state import (
     Handoff,
     HandoffRole,
     KeyStatus,
+    Origin,
     Phase,
     Reply,
     RequestState,
@@ -29,12 +32,26 @@ _FRESH_SECONDS = 0.005
 _BLOCKED_FRESH_SECONDS = 0.05  # for a request that the engine asks about in every step
 
 
+class SessionListener(Protocol):
+    def erased(self, erasure: Origin) -> None: ...
+
+    def disconnected(self) -> None: ...
+
+
 class ServerSession:
     """It outlives its connections: on a new one, it opens every ticket again."""
 
-    def __init__(self, socket: str, hello: SchedulerHello, events: CacheEvents | None) -> None:
+    def __init__(
+        self,
+        socket: str,
+        hello: SchedulerHello,
+        events: CacheEvents | None,
+        listener: SessionListener,
+    ) -> None:
         self.geometry = Geometry.fit(hello.groups, 1)  # until the server has named its chunk size
         self.forks = Forks()
+        self.writes_back = False  # as the server last asked
+        self._listener = listener
         self._pauses = Pauses()
         self.machines = Machines(hello) if hello.machines > 1 else None
         self._client = self.machines or SchedulerClient(socket, hello)
@@ -110,14 +127,31 @@ class ServerSession:
         self._pauses.pause(wait, lambda: ticket.reply is not Reply.DUE or not self.usable)
         ticket.reply = Reply.NONE_DUE
 
-    def report_start(self, state: RequestState, tokens: dict[Source, int], declined: int) -> None:
+    def report_start(
+        self, state: RequestState, tokens: dict[Source, int], declined: int, saved: float
+    ) -> None:
         ticket = state.ticket
         ticket.asked_tokens = 0
         if ticket.number in self._open:
-            self._client.send(protocol.Started(ticket.number, tokens, declined))
+            self._client.send(protocol.Started(ticket.number, tokens, declined, saved))
 
-    def report_stall(self, seconds: float) -> None:
-        self._client.send(protocol.Stalled(seconds))
+    def send(self, message: protocol.Stalled | protocol.OnDevice | protocol.OffDevice) -> None:
+        if self.usable:
+            self._client.send(message)
+
+    def retain(self, state: RequestState, tokens: int) -> None:
+        """It has ended with KV for so many tokens. Its own prefix can be warmed from now on too."""
+        hasher, tenant = state.ticket.hasher, state.origin.tenant
+        if hasher is None or state.ticket.keys is not KeyStatus.EXACT:
+            return
+        for action in state.hints.actions:
+            if isinstance(action, Retain) and state.may(Access.STORE):
+                prefix_hashes = hasher.prefix_hashes(min(tokens, state.hints.store_tokens))
+                hashes = prefix_hashes[:MAX_CHUNKS]
+                self._client.send(protocol.Retain(tenant, action.lease_id, action.seconds, hashes))
+        for action in state.hints.actions:
+            if isinstance(action, Warm) and action.lease_id in _retained(state):
+                self._client.send(protocol.Warm(tenant, action.lease_id, action.delay_s))
 
     def close_ticket(self, state: RequestState) -> None:
         number = state.ticket.number
@@ -126,7 +160,8 @@ class ServerSession:
         if number in self._open:
             del self._open[number]
             completed = state.phase is Phase.COMPLETED
-            self._client.send(protocol.Close(number, state.request.output_tokens, completed))
+            output = state.request.output_tokens
+            self._client.send(protocol.Close(number, output, completed, state.stop))
 
     def change_namespace(self, namespace: dict[str, str]) -> None:
         self._hello = replace(self._hello, namespace=namespace)
@@ -145,7 +180,7 @@ class ServerSession:
     def _receive(self, message: protocol.ToClient | Lost) -> None:
         match message:
             case protocol.LookupResult() if message.ticket in self._open:
-                ticket = self._open[message.ticket].ticket
+                ticket, self.writes_back = self._open[message.ticket].ticket, message.write_back
                 if message.attempt == ticket.attempts:
                     ticket.result, ticket.reply = message, Reply.NONE_DUE
             case protocol.NoNews() if message.ticket in self._open:
@@ -155,6 +190,8 @@ class ServerSession:
                 self._welcomed = True
             case protocol.Removed() if self._events:
                 self._events.removed(message.prefix_hashes)
+            case protocol.Erased():
+                self._listener.erased(Origin(message.tenant, message.at))
             case Lost():
                 self._forget_connection()
 
@@ -178,10 +215,18 @@ class ServerSession:
         del self._unopened[state]
         self._open[ticket.number] = state
         self.look_up(state, state.request.tokens_on_device() if _wants_hit(state) else 0)
+        for action in state.hints.actions if ticket.openings == 1 else ():
+            if isinstance(action, Release):
+                self._client.send(protocol.Release(state.origin.tenant, action.lease_id))
+            elif isinstance(action, Warm) and action.lease_id not in _retained(state):
+                self._client.send(
+                    protocol.Warm(state.origin.tenant, action.lease_id, action.delay_s)
+                )
 
     def _forget_connection(self) -> None:
         """The next server may have another chunk size, and has none of our tickets."""
-        self._welcomed = False
+        self._welcomed = self.writes_back = False
+        self._listener.disconnected()
         if self._events:
             self._events.all_removed()
         for state in self._open.values():
@@ -189,6 +234,10 @@ class ServerSession:
         states = [*self._open.values(), *self._unopened]
         self._unopened = {state: None for state in states if not state.finished}
         self._open.clear()
+
+
+def _retained(state: RequestState) -> set[str]:
+    return {action.lease_id for action in state.hints.actions if isinstance(action, Retain)}
 
 
 def _wants_hit(state: RequestState) -> bool:
@@ -209,6 +258,9 @@ def _lookup_for(state: RequestState, geometry: Geometry, on_device: int) -> prot
         request_id=request.id[:512],
         prompt_tokens=request.prompt_tokens,
         attempt=ticket.attempts,
+        tenant=state.origin.tenant,
+        bypass=state.bypass if ticket.keys is KeyStatus.EXACT else "not cacheable",
+        decodes=state.decodes,
     )
     if lookup.prefix_hashes:
         lookup.fingerprint = request.fingerprint()

@@ -6,8 +6,9 @@ from enum import Enum, Flag, auto
 from typing import NamedTuple
 
 from kvtier.engine.identity.adapters import AdapterIdentity
+from kvtier.engine.scheduler.hints import Hints
 from kvtier.engine.scheduler.interfaces import EngineRequest, PrefixHasher
-from kvtier.protocol import DISK, RAM, Lookup, LookupResult, Source
+from kvtier.protocol import DISK, RAM, Bypass, Lookup, LookupResult, Source, Stop
 from kvtier.protocol.geometry import Geometry
 
 _SOURCES: dict[int, Source] = {RAM: "ram", DISK: "disk"}
@@ -40,6 +41,17 @@ class Handoff(NamedTuple):
     role: HandoffRole = HandoffRole.NONE
     name: str = ""
     end: int = 0  # how many tokens it covers
+
+
+class Origin(NamedTuple):
+    """Whose KV it is, and since when."""
+
+    tenant: bytes
+    time: float  # Unix time
+
+    def covers(self, other: "Origin") -> bool:
+        """As an erasure at this time does."""
+        return other.tenant == self.tenant and other.time <= self.time
 
 
 class KeyStatus(Enum):
@@ -160,6 +172,11 @@ class RequestState:
     handoff: Handoff
     adapter: AdapterIdentity | None
     ticket: Ticket
+    origin: Origin
+    hints: Hints = field(default_factory=Hints)
+    bypass: Bypass = ""  # why it has no access
+    decodes: bool = False  # it comes from a prefiller
+    stop: Stop = ""
     load: LoadState = field(default_factory=LoadState)
     store: StoreState = field(default_factory=StoreState)
     phase: Phase = Phase.WAITING

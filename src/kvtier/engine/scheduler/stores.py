@@ -1,24 +1,27 @@
 """Orders stores, and keeps their blocks from being reused until every worker has copied them."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kvtier.engine.scheduler import block_tables
 from kvtier.engine.scheduler.block_tables import NULL_BLOCK, SavedState
 from kvtier.engine.scheduler.checkpoints import Checkpoints
-from kvtier.engine.scheduler.interfaces import CacheEvents, DeviceBlocks
+from kvtier.engine.scheduler.interfaces import CacheEvents, DeviceBlocks, PrefixHasher
 from kvtier.engine.scheduler.session import ServerSession
-from kvtier.engine.scheduler.state import Access, Phase, RequestState, TailStatus
+from kvtier.engine.scheduler.state import Access, Origin, Phase, RequestState, TailStatus
 from kvtier.engine.transfer import ChunkCopy, Store
 from kvtier.protocol import MAX_CHUNKS, MAX_OPEN, SKIP
+
+_NO_TICKET = 1 << 48
 
 
 @dataclass
 class _PendingStore:
-    state: RequestState
+    state: RequestState | None  # None for a write-back
     blocks: list[int]
-    tokens: dict[bytes, range]  # by prefix hash, for the events
+    on_end: Callable[[bool], None]  # is told whether it has failed
     workers_left: int
     failed: bool = False
 
@@ -28,6 +31,7 @@ class Stores:
         self, session: ServerSession, blocks: DeviceBlocks, workers: int, events: CacheEvents | None
     ) -> None:
         self.pending: dict[int, _PendingStore] = {}  # by job
+        self.on_stored: Callable[[RequestState, list[ChunkCopy]], None] = lambda *_: None
         self._session = session
         self._blocks = blocks
         self._workers = workers
@@ -38,7 +42,8 @@ class Stores:
     @property
     def will_free_blocks(self) -> bool:
         """Whether a store holds blocks that its request has given up."""
-        return any(store.state.phase is not Phase.RUNNING for store in self.pending.values())
+        states = (store.state for store in self.pending.values())
+        return any(state is None or state.phase is not Phase.RUNNING for state in states)
 
     def request_started(self, state: RequestState, cached: int, loaded: bool) -> None:
         """The server may lack some of what the request found cached, unless it was `loaded`."""
@@ -55,7 +60,7 @@ class Stores:
         if store.opening != ticket.openings:  # a new server may lack all that came before
             store.opening = ticket.openings
             store.backfill_to, store.windows_to = store.ordered_to, 0
-        size = geometry.chunk_tokens
+        size, computed = geometry.chunk_tokens, min(computed, state.hints.store_tokens)
         has_new_chunk = computed // size > store.ordered_to // size
         backfill_due = store.backfill_to > 0 and ticket.result is not None
         windows_due = geometry.has_windows and computed // size > store.windows_to
@@ -80,7 +85,18 @@ class Stores:
             store.tail = TailStatus.ORDERED
         if chunks:
             tokens = {prefix_hashes[n]: range(n * size, (n + 1) * size) for n in positions}
-            self._add(state, chunks, tokens)
+            store.pending += 1
+            ended = functools.partial(self._end, state, ticket.hasher, chunks, tokens)
+            self._add(
+                state, Store(next(self._numbers), ticket.number, chunks, *state.origin), ended
+            )
+
+    def write_back(
+        self, chunks: list[ChunkCopy], origin: Origin, on_end: Callable[[list[ChunkCopy]], None]
+    ) -> None:
+        """Store chunks that are in the device's cache, though no request has them."""
+        store = Store(next(self._numbers), _NO_TICKET, chunks, *origin, is_write_back=True)
+        self._add(None, store, lambda failed: on_end(chunks))
 
     def take_new(self) -> list[Store]:
         stores, self._new = self._new, []
@@ -93,7 +109,9 @@ class Stores:
         if failed:
             store.failed = True
         if not store.workers_left:
-            self._end(self.pending.pop(job))
+            del self.pending[job]
+            self._blocks.release(store.blocks)
+            store.on_end(store.failed)
 
     def request_finished(self, state: RequestState) -> None:
         """It is about to free its blocks. Its ticket closes after its last store."""
@@ -108,25 +126,31 @@ class Stores:
         return self._session.usable and len(self.pending) < MAX_OPEN and state.may(Access.STORE)
 
     def _add(
-        self, state: RequestState, chunks: list[ChunkCopy], tokens: dict[bytes, range]
+        self, state: RequestState | None, store: Store, on_end: Callable[[bool], None]
     ) -> None:
-        job = next(self._numbers)
-        blocks = self._hold(block for chunk in chunks for block in chunk.blocks)
-        self.pending[job] = _PendingStore(state, blocks[::-1], tokens, self._workers)
-        self._new.append(Store(job, state.ticket.number, chunks))
-        state.store.pending += 1
+        blocks = self._hold(block for chunk in store.chunks for block in chunk.blocks)
+        self.pending[store.job] = _PendingStore(state, blocks[::-1], on_end, self._workers)
+        self._new.append(store)
 
     def _hold(self, blocks: Iterable[int]) -> list[int]:
         held = [block for block in blocks if block not in (SKIP, NULL_BLOCK)]
         self._blocks.hold(held)
         return held
 
-    def _end(self, store: _PendingStore) -> None:
-        state = store.state
-        self._blocks.release(store.blocks)
-        if self._events and not store.failed and self._session.usable:
-            for prefix_hash, tokens in store.tokens.items():
-                self._events.stored(state.request, prefix_hash, tokens)
+    def _end(
+        self,
+        state: RequestState,
+        hasher: PrefixHasher,
+        chunks: list[ChunkCopy],
+        tokens: dict[bytes, range],
+        failed: bool,
+    ) -> None:
+        """`tokens` are by prefix hash, for the events."""
+        if self._events and not failed and self._session.usable:
+            for prefix_hash, each in tokens.items():
+                self._events.stored(state.request, prefix_hash, each)
+        if hasher is state.ticket.hasher:  # or its keys are of an earlier connection
+            self.on_stored(state, chunks)
         state.store.pending -= 1
         if state.finished and not state.store.pending:
             self._blocks.release(state.store.held_blocks)

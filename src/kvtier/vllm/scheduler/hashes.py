@@ -53,9 +53,13 @@ class VllmHasher:
 
 def fingerprint(request: Any) -> bytes:
     start = list(request.all_token_ids[:_FINGERPRINT_TOKENS])
-    content = msgspec.msgpack.encode([start, _tenant(request)])
+    content = msgspec.msgpack.encode([start, _adapter(request)])
     return hashlib.sha256(content).digest()[: keys.HASH_BYTES]
 
 
 def _tenant(request: Any) -> list[str | None]:
-    return [request.cache_salt, request.lora_request and request.lora_request.lora_name]
+    return [request.cache_salt, _adapter(request)]
+
+
+def _adapter(request: Any) -> Any:
+    return request.lora_request and request.lora_request.lora_name

@@ -1,11 +1,13 @@
 """vLLM's requests and its block pool, as `kvtier.engine` sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
 from kvtier.engine.scheduler.interfaces import BlockTables
+from kvtier.protocol import keys
 from kvtier.vllm import compat
 from kvtier.vllm.scheduler import hashes
 
@@ -14,6 +16,7 @@ class VllmRequest:
     def __init__(self, request: Any, manager: Any, hash_tokens: int, lookahead: int) -> None:
         self.id: str = request.request_id
         self.priority: int = request.priority
+        self.tenant = keys.tenant_id(request.cache_salt)
         self.fork = 0
         self.native = request
         self._manager = manager
@@ -58,13 +61,29 @@ class VllmRequest:
 
 class VllmBlocks:
     def __init__(self, block_pool: Any) -> None:
+        self.capacity: int = block_pool.num_gpu_blocks
         self._pool = block_pool
+
+    @property
+    def free(self) -> int:
+        return int(self._pool.get_num_free_blocks())
 
     def hold(self, blocks: Sequence[int]) -> None:
         self._pool.touch([self._pool.blocks[block] for block in blocks])
 
     def release(self, blocks: Sequence[int]) -> None:
         self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
+
+    def evict_first(self, blocks: Sequence[int]) -> None:
+        compat.evict_first(self._pool, [self._pool.blocks[block] for block in blocks])
+
+    def next_evicted(self, count: int) -> Iterable[int]:
+        queue = self._pool.free_block_queue.iter_blocks_after(None)
+        return (block.block_id for block in islice(queue, max(0, count)))
+
+    def contents(self, blocks: Sequence[int]) -> list[object]:
+        """vLLM makes a new key each time that it caches a block."""
+        return [self._pool.blocks[block].block_hash for block in blocks]
 
 
 def tokens_with_kv(request: Any) -> int | None:

@@ -20,11 +20,13 @@ from kvtier.protocol import SchedulerHello, Source
 from kvtier.settings import Settings
 from kvtier.vllm import compat, support
 from kvtier.vllm.machines import count_machines
-from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id
+from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id, engine_name
 from kvtier.vllm.scheduler import handoff, namespace
 from kvtier.vllm.scheduler.events import Events
+from kvtier.vllm.scheduler.hints import HintReader, params_for_caller
 from kvtier.vllm.scheduler.request import VllmBlocks, VllmRequest, tokens_with_kv
 from kvtier.vllm.scheduler.retention import Retention, back_whole_steps
+from kvtier.vllm.scheduler.stops import Stops
 from kvtier.vllm.scheduler.weights import WeightWatch
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
@@ -49,6 +51,10 @@ class SchedulerSide:
         self._recurrent = any(group.recurrent for group in hello.groups)
         self._keep_partial_loads = len(hello.groups) == 1 and hello.groups[0].window is None
         self._replay_tokens = _replay_tokens(kv_cache_config)
+        if self._keep_partial_loads and hello.machines == 1 and manager.enable_caching:
+            hello.device_tokens = manager.block_pool.num_gpu_blocks * hello.groups[0].block_tokens
+        self._hints = HintReader()
+        self._stops = Stops(vllm_config.model_config)
         self._adapters = Adapters(settings.timeout)
         self._blocks = VllmBlocks(manager.block_pool)
         self._events = Events(self._hash_tokens) if hello.wants_removals else None
@@ -72,7 +78,8 @@ class SchedulerSide:
 
     def arrive(self, request: Any) -> None:
         access, its_handoff = Access.FULL, Handoff()
-        if not support.is_cacheable(self._config, request):
+        bypass = support.bypass_of(self._config, request)
+        if bypass:
             access = Access.NONE
         elif self._alone:
             its_handoff = self._prepare_handoff(request)
@@ -82,7 +89,8 @@ class SchedulerSide:
         if lora:
             adapter = self._adapters.identify(lora.lora_int_id, lora.lora_path)
         view = VllmRequest(request, self._manager, self._hash_tokens, self._lookahead)
-        self.tracker.arrive(view, access, its_handoff, adapter)
+        hints, decodes = self._hints.read(request), handoff.is_decoder(request)
+        self.tracker.arrive(view, access, its_handoff, adapter, hints, bypass, decodes)
 
     def may_load(self, request: Any) -> bool:
         state, session = self.tracker.requests.get(request.request_id), self.tracker.session
@@ -158,15 +166,16 @@ class SchedulerSide:
         self._blocks.release(metadata.unstuck_blocks)
 
     def finish(self, request: Any) -> dict[str, Any] | None:
-        """Returns the parameters for the decoder, if there is one."""
+        """Returns the `kv_transfer_params` of its response."""
         state = self.tracker.requests.get(request.request_id)
         if state is None:
             return None
         phase = Phase.COMPLETED if request.status in _COMPLETED else Phase.ABORTED
-        self.tracker.finish(state, phase, tokens_with_kv(request))
+        self.tracker.finish(state, phase, tokens_with_kv(request), self._stops.of(request))
+        params = params_for_caller(state.hints, request)
         if state.handoff.role is HandoffRole.PREFILLER and phase is Phase.COMPLETED:
-            return handoff.params_for_decoder(state)
-        return None
+            params |= handoff.params_for_decoder(state)
+        return params or None
 
     def take_events(self) -> list[Any]:
         return self._events.take() if self._events else []
@@ -205,7 +214,7 @@ def _hello(
     groups = support.groups_of(vllm_config, kv_cache_config, manager)
     return SchedulerHello(
         engine=engine_id(vllm_config),
-        name=transfer.engine_id[:512],
+        name=engine_name(vllm_config),
         model=str(vllm_config.model_config.served_model_name)[:512],
         role=transfer.kv_role,
         namespace=namespace.of_engine(

@@ -4,6 +4,7 @@ from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Entry
 from kvtier.core.index.index import Index
 from kvtier.core.index.shards import ShardSet
+from kvtier.core.index.tenants import Tenant
 from kvtier.core.requests.match import Steps
 from kvtier.core.requests.shape import Shape
 from kvtier.protocol import ChunkKey, ProtocolError, WorkerHello
@@ -29,7 +30,12 @@ def shards_of(
 
 
 def steps_of(
-    keys: list[ChunkKey], shards: list[ShardSet], shape: Shape, index: Index, visit: Visit
+    keys: list[ChunkKey],
+    shards: list[ShardSet],
+    shape: Shape,
+    index: Index,
+    visit: Visit,
+    tenant: Tenant,
 ) -> tuple[Steps, list[Entry]]:
     """The chunks, and the other positions that they follow on. The caller holds both."""
     steps, parents = Steps([], []), []
@@ -48,4 +54,5 @@ def steps_of(
             entry.visit = visit
         steps.entries.append(entry)
         steps.masks.append(shard[entry.table])
+    index.assign(parents + [entry.position for entry in steps.entries], tenant)
     return steps, parents

@@ -1,7 +1,9 @@
 """A store gets a new slot for each chunk that RAM lacks."""
 
+import math
 from dataclasses import dataclass
 
+from kvtier import protocol
 from kvtier.core.index.entry import Entry, Hold, SlotState
 from kvtier.core.index.listener import Reason
 from kvtier.core.requests.trails import Trails
@@ -16,6 +18,8 @@ _TAKE_OVER_SECONDS = 0.25
 @dataclass(eq=False)
 class StoreJob(Job):
     clears: int = 0  # of RAM, before it began
+    arrived: float = 0.0  # its request, in Unix time
+    is_write_back: bool = False
     transient: frozenset[Entry] = frozenset()
     pinned_since: float = 0.0  # when the oldest of its present slots was granted, at the latest
 
@@ -23,8 +27,23 @@ class StoreJob(Job):
 class StoreGrants:
     def __init__(self, storage: Storage, trails: Trails) -> None:
         self.clears = 0
+        self._cleared_at = -math.inf
         self._storage = storage
         self._trails = trails
+
+    def clear(self) -> None:
+        """RAM has been cleared. Nothing from before is to come back to it."""
+        self.clears += 1
+        self._cleared_at = self._storage.ages.unix_time
+
+    def begin(self, job: StoreJob, request: protocol.Store, now: float) -> None:
+        job.clears, job.is_write_back = self.clears, request.is_write_back
+        job.arrived = request.arrived or self._storage.ages.unix_time
+        chunks = list(zip(job.steps.entries, request.chunks, strict=False))
+        job.transient = frozenset(entry for entry, key in chunks if key.transient)
+        self._trails.extend(job.ticket, chunks, now)
+        for entry in job.steps.entries if job.is_write_back else ():
+            self._storage.ram.devices.spare(entry)
 
     def grant(self, job: StoreJob, now: float) -> Hold | JobState | Reason | None:
         """A pin on a slot for its next chunk, or None if RAM has that, or as for a load.
@@ -32,14 +51,15 @@ class StoreGrants:
         It does not rely on a read, which may fail, nor for long on another store, which may hang.
         """
         chunk, ram = job.next_chunk, self._storage.ram
-        if job.clears != self.clears:
-            return Reason.CLEARED
+        if refusal := self._refusal(job, chunk.entry):
+            return refusal
         self._storage.index.catch_up(chunk.entry)
         if chunk.in_ram:
             return None
         if self.can_leave_to_another(job, now):
             return JobState.WAITS_FOR_CHUNK
-        pin = ram.begin_fill(job, chunk, SlotState.STORING, now, store=job.hold)
+        is_handoff = bool(job.ticket and job.ticket.lookup.offers)
+        pin = ram.begin_fill(job, chunk, SlotState.STORING, now, job.hold, is_awaited=is_handoff)
         if pin is None:
             return JobState.WAITS_FOR_ROOM if self._room_is_coming() else Reason.LATE
         if not job.unreleased:
@@ -63,12 +83,23 @@ class StoreGrants:
 
     def release(self, job: StoreJob, pin: Hold, copied: bool, now: float) -> None:
         ram, chunk = self._storage.ram, chunk_of(pin)
-        if copied and job.clears == self.clears and slot_of(pin).state is SlotState.STORING:
+        refusal = self._refusal(job, chunk.entry)
+        slot_of(pin).must_scrub = refusal is not None
+        if copied and not refusal and slot_of(pin).state is SlotState.STORING:
+            self._storage.index.catch_up(chunk.entry)
+            self._storage.ages.date(chunk.entry, job.arrived)
             ram.finish_fill(pin)
             if chunk.entry not in self._trails.unsettled:
                 self._storage.write_behind(chunk, now, transient=chunk.entry in job.transient)
         else:
             ram.abandon_fill(pin, Reason.LATE)
+
+    def _refusal(self, job: StoreJob, entry: Entry) -> Reason | None:
+        if job.clears != self.clears or (job.is_write_back and job.arrived < self._cleared_at):
+            return Reason.CLEARED
+        if entry.tenant.erasures or job.arrived <= entry.tenant.erased_at:
+            return Reason.CLEARED
+        return Reason.TOO_OLD if job.arrived < self._storage.ages.cutoff else None
 
     def _room_is_coming(self) -> bool:
         storage = self._storage

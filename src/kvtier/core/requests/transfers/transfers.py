@@ -48,7 +48,6 @@ class Transfers(IndexListener):
         self.ungranted: OrderedDict[Job, None] = OrderedDict()
         self._storage = storage
         self._planner = planner
-        self._trails = trails
         self._stats = stats
         self._chores = chores
         self._effects = effects
@@ -70,8 +69,11 @@ class Transfers(IndexListener):
         steps = Steps([], [])
         parents: list[Entry] = []
         if shape and shards:
-            visit = (ticket and ticket.visit) or Visit(now)
-            steps, parents = keys.steps_of(request.chunks, shards, shape, storage.index, visit)
+            index, visit = storage.index, self._visit_of(request, ticket, now)
+            tenant = index.tenants.get(
+                request.tenant if isinstance(request, protocol.Store) else b""
+            )
+            steps, parents = keys.steps_of(request.chunks, shards, shape, index, visit, tenant)
         job = self._new_job(worker, request, ticket, steps, parents, now)
         worker.jobs[request.job] = job
         self.ungranted[job] = None
@@ -157,6 +159,12 @@ class Transfers(IndexListener):
             elif retry and job.state is JobState.WAITS_FOR_CHUNK:
                 self._enter(job, JobState.READY)
 
+    def _visit_of(self, request: protocol.Transfer, ticket: Ticket | None, now: float) -> Visit:
+        if ticket and ticket.visit:
+            return ticket.visit
+        copy = self._storage.ram.devices.copies.get(request.chunks[0].prefix_hash)
+        return copy.visit if copy else Visit(now)
+
     def _new_job(
         self,
         worker: Worker,
@@ -175,10 +183,8 @@ class Transfers(IndexListener):
             return load
         order = self._planner.order(Urgency.STORING)
         store = StoreJob(request.job, worker, ticket, order, steps, hold, now)
-        store.clears = self.stores.clears
-        chunks = list(zip(steps.entries, request.chunks, strict=False))
-        store.transient = frozenset(entry for entry, key in chunks if key.transient)
-        self._trails.extend(ticket, chunks, now)
+        assert isinstance(request, protocol.Store)
+        self.stores.begin(store, request, now)
         return store
 
     def _grant(self, job: Job, most: int, now: float) -> int:
@@ -239,7 +245,7 @@ class Transfers(IndexListener):
         self._enter(job, JobState.GRANTED)
         self._stats.failed["load" if isinstance(job, LoadJob) else "store"] += 1
         if job.ticket and isinstance(job, LoadJob):
-            job.ticket.within_hit = reason
+            job.ticket.misses.within_hit = reason
         self._effects.send(job.worker.peer, protocol.Fail(job.number))
 
     def _enter(self, job: Job, state: JobState) -> None:

@@ -1,0 +1,41 @@
+"""Release 0.1 put no tenant into a remote entry's name. Those are renamed as they are read."""
+
+import logging
+
+from kvtier.backends.base import RemoteBackend
+from kvtier.core.tiers.ops import ChunkRef, Outcome, Probe
+
+log = logging.getLogger(__name__)
+
+
+def probe(backend: RemoteBackend, op: Probe) -> dict[bytes, float]:
+    found = backend.probe(op.rows, op.essential, op.tenant)
+    rest = [row for row in op.rows if not found.keys() >= set(row[: op.essential or None])]
+    if op.tenant and rest:
+        return backend.probe(rest, op.essential) | found
+    return found
+
+
+def read(backend: RemoteBackend, ref: ChunkRef, pool: memoryview) -> Outcome:
+    outcome = _read(backend, ref, pool)
+    if outcome is Outcome.MISSING and ref.tenant:
+        unlabelled = ref._replace(tenant=b"")
+        outcome = _read(backend, unlabelled, pool)
+        if outcome is Outcome.OK:
+            _rename(backend, unlabelled, ref, pool)
+    return outcome
+
+
+def _read(backend: RemoteBackend, ref: ChunkRef, pool: memoryview) -> Outcome:
+    outcome = backend.read(ref, pool)
+    if outcome is Outcome.CORRUPT:
+        backend.delete([ref])  # or it would never be written again
+    return outcome
+
+
+def _rename(backend: RemoteBackend, old: ChunkRef, new: ChunkRef, pool: memoryview) -> None:
+    try:
+        backend.write([new], pool)
+        backend.delete([old])
+    except Exception as error:  # a store that is full or read-only still serves it
+        log.debug("%r: %r", backend.name, backend.describe(error))

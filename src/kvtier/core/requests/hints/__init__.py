@@ -1,0 +1,1 @@
+"""What callers know of the future: prefixes to retain, and to warm."""

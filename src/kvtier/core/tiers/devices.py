@@ -1,0 +1,82 @@
+"""What the engines' devices hold. With no disk, RAM gives its own copies of that up first."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from kvtier.core.eviction.base import Visit
+from kvtier.core.index.entry import Entry
+from kvtier.core.index.index import Index
+
+_MOST_TRIED = 256
+_MOST_ASTRAY = 0.1
+_REMEMBERED_LOOKUPS = 200
+
+
+class Copy(NamedTuple):
+    engine: str
+    visit: Visit  # its entry may be gone by the time that it is written back
+
+
+class Devices:
+    def __init__(self, index: Index) -> None:
+        self.copies: dict[bytes, Copy] = {}  # by prefix hash
+        self._index = index
+        self._duplicates: OrderedDict[Entry, None] = OrderedDict()  # the latest to come last
+        self._at_home = self._astray = 0.0  # positions that lookups lately wanted from devices
+
+    def add(self, prefix_hashes: Iterable[bytes], copy: Copy) -> None:
+        for prefix_hash in prefix_hashes:
+            self.copies[prefix_hash] = copy
+            entry = self._index.get(prefix_hash)
+            if entry is not None and entry.ram:
+                self._duplicates[entry] = None
+                self._duplicates.move_to_end(entry)
+
+    def remove(self, prefix_hashes: Iterable[bytes], engine: str) -> list[bytes]:
+        """Gives those that RAM does not have either."""
+        lost = []
+        for prefix_hash in prefix_hashes:
+            copy, entry = self.copies.get(prefix_hash), self._index.get(prefix_hash)
+            if copy is None or copy.engine != engine:
+                continue
+            del self.copies[prefix_hash]
+            if entry is None or not entry.ram:
+                lost.append(prefix_hash)
+            else:
+                self.spare(entry)
+        return lost
+
+    def clear(self) -> None:
+        self.copies, self._duplicates = {}, OrderedDict()
+
+    def spare(self, entry: Entry) -> None:
+        """RAM's copy is about to be the only one, or has gone."""
+        self._duplicates.pop(entry, None)
+
+    def run(self, prefix_hashes: Sequence[bytes], start: int, stop: int) -> int:
+        """Where the positions that devices hold end, going on from `start`."""
+        while start < stop and prefix_hashes[start] in self.copies:
+            start += 1
+        return start
+
+    def observe(self, prefix_hashes: Sequence[bytes], on_device: int, engine: str) -> None:
+        """A request that comes to another engine than its last turn did needs RAM's copy."""
+        if not self.copies:
+            return
+        end = self.run(prefix_hashes, on_device, len(prefix_hashes))
+        is_astray = end > on_device and self.copies[prefix_hashes[end - 1]].engine != engine
+        kept = 1 - 1 / _REMEMBERED_LOOKUPS
+        self._at_home = self._at_home * kept + (on_device if is_astray else len(prefix_hashes))
+        self._astray = self._astray * kept + (end - on_device if is_astray else 0)
+
+    def victim(self, evictable: Callable[[Entry], bool]) -> Entry | None:
+        """The one that the device will keep the longest."""
+        if self._astray > _MOST_ASTRAY * self._at_home:
+            return None
+        for _ in range(min(len(self._duplicates), _MOST_TRIED)):
+            entry = next(reversed(self._duplicates))
+            if not entry.is_held and evictable(entry):
+                return entry
+            self._duplicates.move_to_end(entry, last=False)
+        return None

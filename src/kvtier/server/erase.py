@@ -1,0 +1,98 @@
+"""Erases one tenant from every tier, and waits until that is done. Traffic goes on meanwhile."""
+
+import asyncio
+import logging
+
+from kvtier.core.index.tenants import Tenant
+from kvtier.core.tiers.disk import DiskState, DiskTier
+from kvtier.core.tiers.lower import LowerTier, pins_of
+from kvtier.core.tiers.ops import Purge
+from kvtier.errors import UserError
+from kvtier.server.clear import drain, finish_sweep
+from kvtier.server.node import Node
+
+log = logging.getLogger(__name__)
+
+
+async def erase(node: Node, tenant_id: bytes) -> dict[str, object]:
+    cache = node.cache
+    index = cache.storage.index
+    tenant = index.tenants.get(tenant_id)
+    freed = {"ram": index.ram.shares.used(tenant), "disk": index.disk.shares.used(tenant)}
+    node.set_time()
+    cache.begin_erasure(tenant)
+    try:
+        await finish_sweep(node)
+        # Each tier is erased, whichever of the others fails.
+        problems = await asyncio.gather(
+            _scrub_ram(node), _wait_for_disks(node, tenant), _erase_remote(node, tenant)
+        )
+    finally:
+        node.set_time()
+        cache.end_erasure(tenant)
+    if any(problems):
+        raise UserError(
+            f"The tenant is not wholly erased: {'; '.join(filter(None, problems))}. "
+            "See `kvtier status` for errors, and clear it again."
+        )
+    log.info("Erased the tenant %s", tenant_id.hex())
+    tiers = {"ram": True, "disk": node.disks, "remote": node.remote}
+    cleared = [name for name, tier in tiers.items() if tier]
+    return {"cleared": cleared, "tenant": tenant_id.hex(), "freed_bytes": freed}
+
+
+async def _scrub_ram(node: Node) -> str:
+    allocator = node.cache.storage.ram.allocator
+    allocator.must_scrub = True  # for what was evicted or cleared before, too
+    node.step_soon()
+    while allocator.must_scrub:
+        await asyncio.sleep(0.005)
+    return ""
+
+
+async def _wait_for_disks(node: Node, tenant: Tenant) -> str:
+    """A disk that is still being listed, or that is away, may have files that nobody knows of."""
+    tiers = node.cache.storage.disks.tiers
+    while node.cache.storage.disks.recovering and not any(tier.overdue for tier in tiers):
+        await asyncio.sleep(0.02)
+
+    def work_left() -> float:
+        if all(_is_clean(tier, tenant) for tier in tiers):
+            return 0
+        undeleted = sum(tier.deletions.by_tenant[tenant.id] for tier in tiers)
+        return undeleted + 1 / (1 + sum(disk.purged for disk in node.disks))
+
+    await drain(work_left)
+    if work_left() or not node.has_all_disks:
+        return "a disk is away, or some of its files could not be deleted yet"
+    try:
+        for disk in node.disks:
+            await asyncio.to_thread(disk.sync)
+    except OSError as error:
+        return f"a disk could not be synced ({error.strerror})"
+    return ""
+
+
+def _is_clean(tier: DiskTier, tenant: Tenant) -> bool:
+    if tier.state is not DiskState.READY or tier.must_purge or tier.is_running(Purge):
+        return False
+    return not (tier.deletions.by_tenant[tenant.id] or _ops_of(tenant, tier))
+
+
+async def _erase_remote(node: Node, tenant: Tenant) -> str:
+    tier = node.cache.storage.remote
+    if node.remote is None or tier is None:
+        return ""
+    await drain(lambda: _ops_of(tenant, tier))
+    if _ops_of(tenant, tier):
+        return "some writes to the remote store have not ended, and may yet land"
+    try:
+        await asyncio.to_thread(node.remote.erase, tenant.id)
+    except Exception as error:
+        return f"the remote store failed ({node.remote.describe(error)})"
+    return ""
+
+
+def _ops_of(tenant: Tenant, tier: LowerTier) -> int:
+    pins = [pin for op in (*tier.running, *tier.overdue) for pin in pins_of(op)]
+    return len([pin for pin in pins if pin.entries[0].tenant is tenant])

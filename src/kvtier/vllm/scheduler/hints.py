@@ -1,0 +1,38 @@
+"""Where a vLLM request has its caller's hints, and what goes back to the caller."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+from kvtier.engine.scheduler.hints import Hints
+
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 30.0
+
+
+class HintReader:
+    def __init__(self) -> None:
+        self._quiet_until = 0.0
+
+    def read(self, request: Any) -> Hints:
+        hints = Hints()
+        hints.read_params(request.kv_transfer_params or {})
+        hints.read_envelope(request.kv_hints)
+        if request.sampling_params is not None:  # P/D routers replace kv_transfer_params
+            hints.read_store(request.sampling_params.extra_args or {}, "kvtier_store")
+        if hints.problems and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+            log.warning("kvtier: request %r: %r", request.request_id, hints.problems[0])
+        return hints
+
+
+def params_for_caller(hints: Hints, request: Any) -> dict[str, Any]:
+    """A prefiller's go on to its decoder, which must keep to the same opt-out."""
+    params: dict[str, Any] = {"kvtier_errors": hints.problems} if hints.problems else {}
+    if hints.store_tokens < sys.maxsize and (request.kv_transfer_params or {}).get(
+        "do_remote_decode"
+    ):
+        params["max_offload_tokens"] = hints.store_tokens
+    return params
