@@ -4,12 +4,16 @@ import random
 
 import pytest
 
+from kvtier import protocol
+from kvtier.core.config import Quotas
 from kvtier.core.index.holds import Holds
 from kvtier.core.index.index import Index
 from kvtier.core.index.last_resort import LastResort
+from kvtier.core.index.pages import PAGE_BYTES
 from kvtier.core.requests.lookups import Lookups
 from kvtier.core.requests.prefetch.backlog import Backlog
 from kvtier.core.requests.transfers.stores import StoreGrants
+from kvtier.core.tiers.ages import Ages
 from kvtier.core.tiers.allocator import Allocator
 from kvtier.core.tiers.disk import DiskTier
 from kvtier.core.tiers.disks import Disks
@@ -23,7 +27,9 @@ from tests.support.world import World
 QUICK_SEEDS = 80
 STEPS = 2500
 LAYOUTS = [(FULL,), (FULL,), (FULL, WINDOW), (FULL, RECURRENT), (WINDOW,)]
-
+TENANTS = [b"", b"tenant a", b"tenant b"]
+SMALL = Quotas({"": 6 * PAGE_BYTES})
+LIMITS = [{}, {}, {"max_age": 4.0}, {"ram_quotas": SMALL, "disk_quotas": SMALL}]
 
 # With passing faults no file is harmed, so none may be lost.
 MOODS = ["calm", "passing faults", "all faults", "all faults"]
@@ -42,6 +48,7 @@ class Simulation:
             policy=rng.choice(["lru", "reuse"]),
             disk_placement=rng.choice(["stripe", "prefix"]),
             disk_write_budget=rng.choice([None, None, None, 10**9]),
+            **rng.choice(LIMITS) if self.mood == "all faults" else {},
         )
         one, other = (
             {"groups": rng.choice(LAYOUTS), "shards": rng.choice([1, 1, 2, 3, 4]), "pages": pages}
@@ -53,6 +60,7 @@ class Simulation:
             Engine(world, "other", "another model", **other),
         ]
         self.prompts, self.lives, self.hung, self.loaded = [""], {}, set(), 0
+        self.tenants = TENANTS[: rng.choice([1, 3])]
         self.calm = world.calm = self.mood == "calm"
         world.hangs = self.hung.__contains__
         self.actions = {
@@ -64,6 +72,7 @@ class Simulation:
             self.advance: 20,
             world.tick: 1,
             self.abort: 0.3,
+            self.hint: 0.5,
         }
         if not self.calm:
             world.outcome = self.outcome
@@ -71,6 +80,7 @@ class Simulation:
             self.actions |= {self.disconnect: 0.2, self.restart: 0.04}
         if self.mood == "all faults":
             self.actions |= {self.damage: 0.3, self.clear: 0.1, self.unplug: 0.05}
+            self.actions |= {self.erase: 0.2, world.end_erasures: 3}
 
     def run(self):
         world = self.world
@@ -116,7 +126,7 @@ class Simulation:
         self.loaded += request.loaded
         request.begin(declined)
         if name := request.fields.get("offers"):
-            self.arrive_at(self.engines[1], request.prompt, awaits=name)
+            self.arrive_at(self.engines[1], request.prompt, awaits=name, tenant=request.tenant)
         stores = request.store()
         while not all(job.ended for job in stores):
             yield
@@ -124,6 +134,9 @@ class Simulation:
             stores = request.generate(chunk)
             while not all(job.ended for job in stores):
                 yield
+        if rng.random() < 0.3:
+            kind = protocol.OnDevice(request.ticket, request.prefix_hashes)
+            self.world.post(request.engine.peer, kind)
         request.close()
 
     def arrive(self):
@@ -143,6 +156,7 @@ class Simulation:
                 self.arrive_at(rng.choice(self.engines), prompt, start=start)
 
     def arrive_at(self, engine, prompt, **fields):
+        fields.setdefault("tenant", self.random.choice(self.tenants))
         request = Request(engine, prompt, priority=self.random.randrange(3), **fields)
         self.lives[request] = self.life(request)
 
@@ -155,6 +169,20 @@ class Simulation:
         if request := self.pick(self.lives):
             del self.lives[request]
             request.close(completed=False)
+
+    def hint(self):
+        engine, tenant, name = self.pick(self.engines), self.pick(self.tenants), self.pick("xy")
+        prefix_hashes = engine.prefix_hashes(self.pick(self.prompts), tenant)
+        hints = [
+            protocol.Retain(tenant, name, self.pick([1, 20]), prefix_hashes),
+            protocol.Warm(tenant, name, self.pick([0, 0.2])),
+            protocol.Release(tenant, name),
+            protocol.OffDevice(prefix_hashes),
+        ]
+        self.world.post(engine.peer, self.random.choices(hints, [3, 3, 1, 1])[0])
+
+    def erase(self):
+        self.world.begin_erasure(self.pick(TENANTS[1:]))
 
     def deliver(self):
         if self.world.mail:
@@ -292,6 +320,12 @@ def ignore_clears(stores, job, *rest, release=StoreGrants.release):
     release(stores, job, *rest)
 
 
+def ignore_erasures(stores, job, entry, refusal=StoreGrants._refusal):
+    if entry.tenant.erasures or job.clears != stores.clears:
+        return refusal(stores, job, entry)
+    return None
+
+
 def overfill(disks, chunk, now, book_room=Disks.book_room):
     disks._index.disk.capacity = 10**9
     return book_room(disks, chunk, now)
@@ -306,6 +340,9 @@ def overfill(disks, chunk, now, book_room=Disks.book_room):
         (Allocator, "_grow", slide_without_copying, "wrong bytes"),
         (StoreGrants, "release", ignore_clears, "cleared, yet back"),
         (Index, "catch_up", lambda *_: None, "cleared, yet back"),
+        (StoreGrants, "_refusal", ignore_erasures, "yet served"),
+        (Storage, "erase", lambda *_: None, "a file is left"),
+        (Ages, "is_too_old", lambda *_: False, "yet served"),
         (Lookups, "release", keep_holds, "leaked holds"),
         (Disks, "book_room", overfill, "over the quota"),
         (Storage, "expire", lambda *_: None, "never ends"),

@@ -24,6 +24,7 @@ class ToyRequest:
     """Two chunks and a bit, in blocks of a chunk each."""
 
     priority = output_tokens = fork = 0
+    tenant = b""
     is_loading, shares_blocks = False, True
     tokens = prompt_tokens = 600
 
@@ -47,6 +48,8 @@ class ToyRequest:
 
 
 class ToyEngine:
+    capacity = 8
+
     def __init__(self, socket):
         self.kv, self.held = aligned_bytes(8, BLOCK_BYTES), Counter()
         layout = Layout([[Pages(self.kv.ctypes.data, BLOCK_BYTES, BLOCK_BYTES)]], 8)

@@ -164,7 +164,7 @@ def serving(lab):
         flush(server)
         until(lambda: not server.status()["tiers"]["remote"]["pending_writes"])
         server.clear("ram")
-        hit, miss = first.ask(tokens), second.ask(tokens)
+        hit, miss = first.ask(tokens + prompt(300)), second.ask(tokens)
         until(lambda: not server.status()["tickets"])
 
         yield from _metrics(server.metrics().text)

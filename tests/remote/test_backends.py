@@ -30,7 +30,7 @@ def written(backend, count, size=SIZE):
 
 
 def exists(backend, refs):
-    return backend.probe([[ref.key] for ref in refs], 1)
+    return set(backend.probe([[ref.key] for ref in refs], 1))
 
 
 @on("valkey", "password", "tls", "cluster", "tls-cluster", "s3")

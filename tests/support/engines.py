@@ -29,12 +29,15 @@ def on_disk(engine, *prompts):
 class Engine:
     """A scheduler, and two lanes for each shard. A chunk of full attention takes `pages`."""
 
+    device_chunks = 0
+
     def __init__(self, world, name="engine", model="model", groups=(FULL,), shards=1, pages=1):
         self.world, self.name, self.model, self.shards = world, name, model, shards
         self.geometry = Geometry.fit(groups, CHUNK)
         self.block_bytes = pages * PAGE_BYTES // 2
         self.requests, self.jobs, self.lanes = {}, {}, {}
         self.no_news = []  # tickets
+        self.erased = []
         self.numbers = itertools.count()
         world.engines.append(self)
         self.connect()
@@ -42,6 +45,7 @@ class Engine:
     def connect(self):
         fields = self.name, self.name, "model", "kv_both", {"weights": self.model}
         hello = protocol.SchedulerHello(*fields, self.geometry.groups, self.shards)
+        hello.device_tokens = self.device_chunks * CHUNK
         self.peer = self.world.connect(hello, self._receive)
         for lane in itertools.product(range(self.shards), (protocol.Load, protocol.Store)):
             self.connect_lane(lane)
@@ -71,8 +75,8 @@ class Engine:
         layout = {"groups": repr(self.geometry.groups), "bytes": self.block_bytes}
         return keys.shard_id(layout | {"group": group, "shard": shard, "shards": self.shards})
 
-    def prefix_hashes(self, prompt):
-        salt = self.model.encode()
+    def prefix_hashes(self, prompt, tenant=b""):
+        salt = self.model.encode() + tenant
         return [keys.prefix_hash(salt, prompt[: n + 1].encode()) for n in range(len(prompt))]
 
     def keys(self, prompt, group=0, shard=0):
@@ -90,6 +94,14 @@ class Engine:
         """Take a request through its whole life."""
         return self.ask(prompt, **fields).finish(seconds)
 
+    def tell(self, message):
+        self.world.run()
+        self.world.post(self.peer, message)
+        self.world.run()
+
+    def retain(self, prompt, name="lease", seconds=300, tenant=b""):
+        self.tell(protocol.Retain(tenant, name, seconds, self.prefix_hashes(prompt, tenant)))
+
     def _receive(self, message):
         if isinstance(message, protocol.LookupResult):
             request = self.requests.get(message.ticket)
@@ -97,6 +109,8 @@ class Engine:
                 request.result = message
         elif isinstance(message, protocol.NoNews):
             self.no_news.append(message.ticket)
+        elif isinstance(message, protocol.Erased):
+            self.erased.append(message.tenant)
         elif job := self.jobs.get(message.job):
             job.receive(message)
 
@@ -105,7 +119,8 @@ class Request:
     def __init__(self, engine, prompt, start=0, **fields):
         self.engine, self.world, self.prompt = engine, engine.world, prompt
         self.ticket = next(engine.numbers)
-        self.prefix_hashes = engine.prefix_hashes(prompt)
+        self.tenant, self.arrived = fields.get("tenant", b""), self.world.now
+        self.prefix_hashes = engine.prefix_hashes(prompt, self.tenant)
         self.handoff = bool(fields.get("offers") or fields.get("awaits"))
         # A hand-off's last chunk is its tail: one block.
         self.tokens = len(prompt) * CHUNK + (-CHUNK // 2 if self.handoff else 1)
@@ -155,7 +170,7 @@ class Request:
     def generate(self, chunk):
         """Store one more chunk, of output."""
         self.output += chunk
-        self.prefix_hashes = self.engine.prefix_hashes(self.prompt + self.output)
+        self.prefix_hashes = self.engine.prefix_hashes(self.prompt + self.output, self.tenant)
         self.tokens, count = self.tokens + CHUNK, len(self.prefix_hashes)
         self.stores = self._transfer(protocol.Store, count - 1, count, trail=count)
         return self.stores
@@ -193,6 +208,8 @@ class Request:
             for number, group in enumerate(geometry.groups)
             if chunk >= geometry.first_chunk(group, end)
         ]
+        if kind is protocol.Store:
+            fields |= {"tenant": self.tenant, "arrived": self.arrived}
         shards = range(self.engine.shards)
         return [Job(self, kind, shard, chunks, **fields) for shard in shards]
 
@@ -201,7 +218,7 @@ class Job:
     def __init__(self, request, kind, shard, chunks, **fields):
         self.engine, self.world = engine, world = request.engine, request.world
         self.number, self.peer = next(engine.numbers), engine.lanes[shard, kind]
-        self.is_store = kind is protocol.Store
+        self.is_store, self.request = kind is protocol.Store, request
         self.wanted = deque(
             (
                 key.prefix_hash + engine.shard_id(key.group, shard),
@@ -232,7 +249,9 @@ class Job:
             assert self.is_store or offset != protocol.SKIP
             if offset != protocol.SKIP:
                 self.world.pool.enter((self, key), offset, size, writes=self.is_store)
-            self.granted.append((key, offset, self.world.clears))
+            self.granted.append(
+                (key, offset, self.world.clears, self.world.oldest(self.request.tenant))
+            )
 
     def work(self, most=None):
         """Copy what has been granted, or end. False if there was nothing to do."""
@@ -243,18 +262,23 @@ class Job:
             self.end()
             return True
         count = min(most or len(self.granted), len(self.granted))
-        for key, offset, clears in [self.granted.popleft() for _ in range(count)]:
+        for key, offset, clears, oldest in [self.granted.popleft() for _ in range(count)]:
             if not self.is_store:
-                assert self.world.pool.read((self, key), key).clears >= clears, "cleared, yet back"
+                content = self.world.pool.read((self, key), key)
+                assert content.clears >= clears, "cleared, yet back"
+                assert content.stored > oldest, "erased or too old, yet served"
             elif offset != protocol.SKIP:
-                self.world.pool.write((self, key), Content(key, self.clears))
+                self.world.pool.write(
+                    (self, key),
+                    Content(key, self.clears, self.request.tenant, self.request.arrived),
+                )
         self.world.post(self.peer, protocol.Copied(self.number, count))
         return True
 
     def end(self):
         if not self.ended:
             self.ended = True
-            for key, _, _ in self.granted:
+            for key, *_ in self.granted:
                 self.world.pool.users.pop((self, key), None)
             del self.engine.jobs[self.number]
             self.world.jobs.remove(self)

@@ -15,6 +15,7 @@ def recount(cache):
     recount_index(cache.storage.index, entries)
     recount_holds(cache, entries)
     recount_backlog(cache.planner)
+    assert all(entry.ram for entry in cache.storage.ram.devices._duplicates)
 
 
 def recount_index(index, entries):
@@ -36,6 +37,13 @@ def recount_index(index, entries):
         assert forest.chunks == sum(forest.mask(entry).bit_count() for entry in entries)
         tails = [entry for entry in entries if forest.is_tail(entry) and not entry.is_held]
         assert Counter(forest.ranking) == Counter(tails), "a wrong ranking"
+        used = Counter()
+        for entry in entries:
+            used[entry.tenant] += forest.cost(entry, forest.mask(entry))
+        usages = forest.shares.usages
+        assert {tenant: usage.used for tenant, usage in usages.items()} == +used, "a wrong usage"
+        ranked = [(tenant, tail) for tenant, usage in usages.items() for tail in usage.ranking]
+        assert Counter(ranked) == Counter((tail.tenant, tail) for tail in tails), "a wrong ranking"
     # Evicting goes from child to parent, so each idle chunk must lie above a ranked or noted one.
     notes = index.last_resort
     reached = set()

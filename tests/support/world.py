@@ -4,6 +4,7 @@ It knows what every page and file holds, and fails the test when the cache misus
 """
 
 import itertools
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from kvtier.core.index.shards import bits
 from kvtier.core.tiers.disk import DiskState
 from kvtier.core.tiers.ops import Delete, Outcome, Probe, Read, Scan, StoredChunk, Wipe, Write
 from kvtier.protocol import TIERS
+from kvtier.server.erase import is_clean, ops_of
 from tests.support.recount import recount
 
 HANG_UP = None
@@ -24,6 +26,8 @@ SCAN_CURSORS = 4
 class Content(NamedTuple):
     key: bytes
     clears: int  # how many times everything had been cleared when its store began
+    tenant: bytes = b""
+    stored: float = 0.0  # when its request arrived
 
 
 class Pool:
@@ -73,6 +77,8 @@ class World:
         self.remote = {}
         self.engines = []
         self.clears = 0
+        self.erasures = {}  # by tenant, when the latest that has ended began
+        self._erasing = {}
         self.calm = False  # with no fault to blame, whatever is on disk has to load
         self.hangs = lambda op: False
         self.outcome = lambda op: Outcome.OK
@@ -95,6 +101,7 @@ class World:
             if tier.state is DiskState.WIPING or tier.deletions.voided:
                 # No clear has been confirmed for the files that are left.
                 disk.update({n: c._replace(clears=self.clears) for n, c in disk.items() if c})
+        self._erasing.clear()
         self._start()
 
     @property
@@ -188,15 +195,21 @@ class World:
             self._perform(op, store)
         self.cache.finish(op, self.now)
 
-    @staticmethod
-    def _perform(op, store):
+    def _age(self, content):
+        return self.now - content.stored if content and self.config.max_age else 1.0
+
+    def _perform(self, op, store):
         if isinstance(op, Probe):
-            op.found = {key: 0.0 for row in op.rows for key in row if key in store}
+            op.found = {
+                key: self._age(store[key]) for row in op.rows for key in row if key in store
+            }
         elif isinstance(op, Wipe):
             store.clear()
         elif isinstance(op, Scan):
             names = [name for name in store if name.key[0] % SCAN_CURSORS == op.cursor]
-            op.found = [StoredChunk(*name[:3], 1.0, name.tenant) for name in names]
+            op.found = [
+                StoredChunk(*name[:3], self._age(store[name]), name.tenant) for name in names
+            ]
             op.cursor = op.cursor + 1 if op.cursor + 1 < SCAN_CURSORS else None
 
     def tick(self, seconds=TICK_SECONDS):
@@ -213,6 +226,40 @@ class World:
                 if op.tier == len(self.disks) and isinstance(op, Write):
                     self.complete(op)
             self.remote.clear()
+
+    def begin_erasure(self, tenant):
+        if tenant not in self._erasing:
+            self._erasing[tenant] = self.now
+            self.cache.begin_erasure(self.index.tenants.get(tenant))
+
+    def end_erasures(self):
+        """Those for which the server's command would return now."""
+        storage = self.cache.storage
+        for name in list(self._erasing):
+            tenant = self.index.tenants.get(name)
+            if self.index.sweeps or not all(is_clean(disk, tenant) for disk in storage.disks.tiers):
+                continue
+            if storage.remote and ops_of(tenant, storage.remote):
+                continue
+            self.remote = {key: c for key, c in self.remote.items() if not c or c.tenant != name}
+            assert not [n for disk in self.disks for n in disk if n.tenant == name], (
+                "a file is left"
+            )
+            self.erasures[name] = self._erasing.pop(name)
+            self.cache.end_erasure(tenant)
+            self.tick(0.001)  # later requests are known by their time
+
+    def erase(self, tenant):
+        self.begin_erasure(tenant)
+        self.run()
+        self.end_erasures()
+        assert not self._erasing
+        self.run(TICK_SECONDS)
+
+    def oldest(self, tenant):
+        """Nothing that was stored by then may be served."""
+        limit = self.config.max_age or math.inf
+        return max(self.erasures.get(tenant, -math.inf), self.now - limit)
 
     def step_cache(self):
         """Gives how many slices it took."""
@@ -263,6 +310,11 @@ class World:
         self.undeletable.clear()
         self.run(40, tick=2)
         cache, storage = self.cache, self.cache.storage
+        self.end_erasures()
+        assert not self._erasing, "an erasure never ends"
+        assert not (cache.hints.retentions.accounts or cache.hints.warming.running), "leaked hints"
+        for forest in (self.index.ram, self.index.disk):
+            assert not forest.shares.over_quota, "a tenant is over its quota"
         while cache.promotion.running:
             self.run(1, tick=1)
         assert not cache.tickets.count and not cache.tickets.handoffs.leases

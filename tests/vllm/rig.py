@@ -37,6 +37,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvtier.protocol import SOURCES
 from kvtier.vllm import compat
+from kvtier.vllm.metadata import engine_name
 from tests.support.late_gpu import LateGpu
 from tests.vllm import fake_model
 from tests.vllm.fake_model import LAYERS, NEWEST, VOCABULARY, Layer, next_token
@@ -324,10 +325,13 @@ class Rig:
         self.blocks = self.scheduler.kv_cache_manager.block_pool
         if connector is None:
             return
-        self.name = config.kv_transfer_config.engine_id
         children = getattr(self.scheduler.connector, "sub_connectors", [self.scheduler.connector])
         (self.side,) = (child._scheduler for child in children if hasattr(child, "_scheduler"))
         self.tracker = self.side.tracker
+
+    @property
+    def name(self):
+        return engine_name(self.core.vllm_config)
 
     def close(self):
         self.core.model_executor.shutdown()
@@ -338,7 +342,7 @@ class Rig:
         return self.weights + (Path(lora.lora_path, "adapter.bin").read_bytes() if lora else b"")
 
     def add(self, tokens, max_tokens=1, params=None, sampling=None, **arguments):
-        extra = {"kv_transfer_params": dict(params)} if params else None
+        extra = {"kv_transfer_params": dict(params)} if params else arguments.pop("xargs", None)
         chosen = SamplingParams(max_tokens=max_tokens, extra_args=extra, **sampling or {})
         name, hasher = f"request-{next(_numbers)}", self.core.request_block_hasher
         request = Request(name, list(tokens), chosen, None, block_hasher=hasher, **arguments)

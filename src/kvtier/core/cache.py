@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection
 
 from kvtier import protocol
@@ -52,7 +53,7 @@ class Cache:
         self.engines: dict[str, Engine] = {}
         self.workers: dict[int, Worker] = {}
         self._schedulers: dict[int, Engine] = {}
-        self._names: set[str] = set()  # of those
+        self._names: Counter[str] = Counter()  # of those
         self._effects = effects
 
     def handle(self, peer: int, message: Message, now: float) -> None:
@@ -159,8 +160,8 @@ class Cache:
             self._drop_scheduler(engine, now)  # its old connection's end may not have been read yet
             self._schedulers[peer] = engine
             engine.scheduler, engine.hello, engine.joined = peer, hello, now
-            engine.name = self._free_name(hello.name)
-            self._names.add(engine.name)
+            engine.name = self._free_name(hello.name) if hello.is_unnamed else hello.name
+            self._names[engine.name] += 1
             self.stats.of_engine(engine.name)
             if hello.wants_removals:
                 self._removals.subscribers[peer] = None
@@ -176,7 +177,9 @@ class Cache:
             del self._schedulers[engine.scheduler]
             self._removals.subscribers.pop(engine.scheduler, None)
             self.tickets.close_all(engine, now)
-            self._names.remove(engine.name)
+            self._names[engine.name] -= 1
+            if not self._names[engine.name]:
+                del self._names[engine.name]
             if engine.hello and engine.hello.device_tokens:
                 self.chores.add(self._forget_device(engine))
             engine.scheduler = engine.hello = None

@@ -53,6 +53,7 @@ class SchedulerHello(Message):
     wants_removals: bool = False
     machines: Annotated[int, Meta(ge=1, le=MAX_SHARDS)] = 1  # each with a server for its shards
     device_tokens: Count = 0  # that the device's own cache holds, if the engine can write back
+    is_unnamed: bool = False  # its user gave no name, so others may have this one by chance
 
 
 class Lookup(Message):

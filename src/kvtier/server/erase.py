@@ -57,7 +57,7 @@ async def _wait_for_disks(node: Node, tenant: Tenant) -> str:
         await asyncio.sleep(0.02)
 
     def work_left() -> float:
-        if all(_is_clean(tier, tenant) for tier in tiers):
+        if all(is_clean(tier, tenant) for tier in tiers):
             return 0
         undeleted = sum(tier.deletions.by_tenant[tenant.id] for tier in tiers)
         return undeleted + 1 / (1 + sum(disk.purged for disk in node.disks))
@@ -73,18 +73,18 @@ async def _wait_for_disks(node: Node, tenant: Tenant) -> str:
     return ""
 
 
-def _is_clean(tier: DiskTier, tenant: Tenant) -> bool:
+def is_clean(tier: DiskTier, tenant: Tenant) -> bool:
     if tier.state is not DiskState.READY or tier.must_purge or tier.is_running(Purge):
         return False
-    return not (tier.deletions.by_tenant[tenant.id] or _ops_of(tenant, tier))
+    return not (tier.deletions.by_tenant[tenant.id] or ops_of(tenant, tier))
 
 
 async def _erase_remote(node: Node, tenant: Tenant) -> str:
     tier = node.cache.storage.remote
     if node.remote is None or tier is None:
         return ""
-    await drain(lambda: _ops_of(tenant, tier))
-    if _ops_of(tenant, tier):
+    await drain(lambda: ops_of(tenant, tier))
+    if ops_of(tenant, tier):
         return "some writes to the remote store have not ended, and may yet land"
     try:
         await asyncio.to_thread(node.remote.erase, tenant.id)
@@ -93,6 +93,6 @@ async def _erase_remote(node: Node, tenant: Tenant) -> str:
     return ""
 
 
-def _ops_of(tenant: Tenant, tier: LowerTier) -> int:
+def ops_of(tenant: Tenant, tier: LowerTier) -> int:
     pins = [pin for op in (*tier.running, *tier.overdue) for pin in pins_of(op)]
     return len([pin for pin in pins if pin.entries[0].tenant is tenant])

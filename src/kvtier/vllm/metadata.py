@@ -49,7 +49,7 @@ def engine_name(vllm_config: Any) -> str:
     model = str(vllm_config.model_config.served_model_name)[:200]
     transfer = vllm_config.kv_transfer_config
     stable = model + _ROLES.get(transfer.kv_role, "")
-    return _DRAWN_ID.sub(lambda _: stable, transfer.engine_id)[:400]
+    return _DRAWN_ID.sub(lambda _: stable, transfer.engine_id)[:500]
 
 
 def engine_id(vllm_config: Any) -> str:

@@ -68,6 +68,8 @@ class StandIn:
         hello = protocol.SchedulerHello(engine, name, "stand-in", "kv_both", {}, groups, 1)
         self._numbers = itertools.count()
         self.ticket = 0  # the latest
+        self.salt: str | None = None  # of the requests from now on
+        self._arrived = 0.0
         self.client = Client(socket, hello)
         self.shard = open_shard(
             socket, worker, layout, lambda: device or Cpu(), copy_path, deadline
@@ -97,8 +99,9 @@ class StandIn:
         self.end_request()
         self.ticket = next(self._numbers) + 1
         tokens = len(prefix_hashes) * self.chunk_tokens + 1
+        self._arrived, tenant = time.time(), keys.tenant_id(self.salt)
         lookup = protocol.Lookup(
-            self.ticket, prefix_hashes, request_id=request_id, prompt_tokens=tokens
+            self.ticket, prefix_hashes, request_id=request_id, prompt_tokens=tokens, tenant=tenant
         )
         self.client.send(lookup)
         while True:
@@ -112,7 +115,8 @@ class StandIn:
     def store(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None = None) -> int:
         """How many of the chunks the server now has."""
         chunks = self.copies(prefix_hashes, blocks)
-        return self._run(Store(next(self._numbers), self.ticket, chunks))
+        tenant = keys.tenant_id(self.salt)
+        return self._run(Store(next(self._numbers), self.ticket, chunks, tenant, self._arrived))
 
     def load(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None = None) -> int:
         """How many of the leading chunks arrived."""

@@ -215,6 +215,7 @@ def _hello(
     return SchedulerHello(
         engine=engine_id(vllm_config),
         name=engine_name(vllm_config),
+        is_unnamed=engine_name(vllm_config) != transfer.engine_id,
         model=str(vllm_config.model_config.served_model_name)[:512],
         role=transfer.kv_role,
         namespace=namespace.of_engine(

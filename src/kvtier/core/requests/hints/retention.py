@@ -53,6 +53,7 @@ class Retentions:
     def retain(self, engine: Engine, tenant: Tenant, hint: Retain, now: float) -> None:
         """A name that is in use stands for the new prefix from now on, and for no shorter."""
         if engine.shape is None or tenant.erasures:
+            self._stats.hints["cut_short"] += 1
             return
         earlier = self.get(tenant, hint.name)
         until = max(now + hint.seconds, earlier.until if earlier else now)
