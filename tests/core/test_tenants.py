@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from kvtier import protocol
 from kvtier.core.config import Limits, Quotas
 from kvtier.core.index.pages import PAGE_BYTES, file_bytes
 from kvtier.core.stats.tenants import MOST_NAMED
@@ -166,6 +167,17 @@ def test_nothing_in_flight_outlives_an_erasure(stage):
         job.paused = False
     world.run(0.1)
     assert not any(world.pool.pages) and not world.disks[0]
+
+
+def test_a_store_that_was_ordered_before_a_restart_is_refused():
+    engine = Engine(world := World())
+    world.tick(1)
+    world.restart()  # which forgets all erasures
+    engine.connect()
+    request = engine.ask("ab", tenant=LOUD)
+    jobs = [request._transfer(protocol.Store, 0, 2, ordered=world.now - ago)[0] for ago in (0.5, 0)]
+    world.run()
+    assert [job.whole for job in jobs] == [False, True]
 
 
 def test_a_file_of_the_last_release_gets_its_tenant_when_it_is_read():

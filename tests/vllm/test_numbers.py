@@ -14,7 +14,7 @@ def trace_of(server, answer):
 
 
 def test_a_device_hit_that_is_stored_evicted_and_loaded_counts_as_ram(engine, server):
-    rig, tokens = engine(max_num_seqs=1, blocks=40), prompt(1100)
+    rig, tokens = engine(max_num_seqs=1, blocks=40, max_model_len=2470), prompt(1100)
     rig.ask(tokens)
     server.wait_until_idle()
     server.clear()
@@ -28,7 +28,7 @@ def test_a_device_hit_that_is_stored_evicted_and_loaded_counts_as_ram(engine, se
 
 @pytest.mark.parametrize("by", ["kvtier", "another connector"])
 def test_a_hand_off_is_no_hit_in_the_sizing_table_or_a_trace(engine, own_server, tmp_path, by):
-    server = own_server("--record", str(trace := tmp_path / "trace"))
+    server = own_server("--ram", "8MB", "--record", str(trace := tmp_path / "trace"))
     prefiller, decoder = (
         engine(server=server, role=role) for role in ("kv_producer", "kv_consumer")
     )

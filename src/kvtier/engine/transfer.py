@@ -1,6 +1,8 @@
 """A load or a store, as an engine's scheduler orders it. Device blocks stay on this side."""
 
-from msgspec import Struct
+import time
+
+from msgspec import Struct, field
 
 from kvtier import protocol
 
@@ -43,9 +45,10 @@ class Store(Transfer):
     tenant: bytes = b""
     arrived: float = 0.0  # its request, in Unix time
     is_write_back: bool = False
+    ordered: float = field(default_factory=time.time)
 
     def request(self) -> protocol.Store:
         keys = [chunk.key() for chunk in self.chunks]
         return protocol.Store(
-            self.job, self.ticket, keys, self.tenant, self.arrived, self.is_write_back
+            self.job, self.ticket, keys, self.tenant, self.arrived, self.is_write_back, self.ordered
         )

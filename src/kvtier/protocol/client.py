@@ -167,7 +167,8 @@ class Client:
             self._complain(str(error), refused=True)
             self._retry_at = time.monotonic() + _RETRY_AFTER_REFUSAL_SECONDS
         self.close()
-        return [Lost()]  # what came before is void: its slots are no longer ours
+        # The rest of what came before is void: its slots are no longer ours.
+        return [*(each for each in messages if isinstance(each, protocol.Erased)), Lost()]
 
     def _complain(self, why: str, refused: bool = False) -> None:
         self._answered = False

@@ -188,6 +188,7 @@ class Store(Transfer):
     tenant: TenantId = b""
     arrived: UnixTime = 0  # its request. An erasure since then refuses it, and its age starts then
     is_write_back: bool = False  # its request has ended, and the device is about to evict it
+    ordered: UnixTime = 0  # before this server began, an earlier one may have erased its tenant
 
 
 class Copied(Message):

@@ -12,11 +12,11 @@ class Ages:
 
     def __init__(self, limit: float | None) -> None:
         self.limit = limit
-        self.unix_time = 0.0
+        self.unix_time = self.began = 0.0
         self.cutoff = -math.inf  # what was stored before this has gone
 
     def sweep_is_due(self, unix_time: float) -> bool:
-        self.unix_time = unix_time
+        self.unix_time, self.began = unix_time, min(self.began or unix_time, unix_time)
         if self.limit is None or unix_time - self.limit < self.cutoff:
             return False
         self.cutoff = unix_time - self.limit + self.limit / SWEEPS_PER_LIMIT

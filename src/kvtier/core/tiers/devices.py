@@ -8,7 +8,7 @@ from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Entry
 from kvtier.core.index.index import Index
 
-_MOST_TRIED = 256
+_MOST_TRIED = 64
 _MOST_ASTRAY = 0.1
 _REMEMBERED_LOOKUPS = 200
 
@@ -70,13 +70,13 @@ class Devices:
         self._at_home = self._at_home * kept + (on_device if is_astray else len(prefix_hashes))
         self._astray = self._astray * kept + (end - on_device if is_astray else 0)
 
-    def victim(self, evictable: Callable[[Entry], bool]) -> Entry | None:
-        """The one that the device will keep the longest."""
+    def victim(self, visit: Visit, evictable: Callable[[Entry], bool]) -> Entry | None:
+        """The one that the device will keep the longest. No request takes from its own prefix."""
         if self._astray > _MOST_ASTRAY * self._at_home:
             return None
         for _ in range(min(len(self._duplicates), _MOST_TRIED)):
             entry = next(reversed(self._duplicates))
-            if not entry.is_held and evictable(entry):
+            if entry.visit is not visit and not entry.is_held and evictable(entry):
                 return entry
             self._duplicates.move_to_end(entry, last=False)
         return None

@@ -7,7 +7,6 @@ from kvtier.core.index.entry import Chunk, Entry, Hold, Slot, SlotState
 from kvtier.core.index.holds import Holds
 from kvtier.core.index.index import Index
 from kvtier.core.index.listener import Reason
-from kvtier.core.index.tenants import Tenant
 from kvtier.core.tiers.allocator import Allocator
 from kvtier.core.tiers.devices import Devices
 
@@ -125,7 +124,7 @@ class Ram:
         for _ in range(_VICTIMS_PER_CALL):
             if allocator.gather(size, move):
                 break
-            victim = self._victim(chunk.entry.tenant, now, store, is_awaited)
+            victim = self._victim(chunk.entry, now, store, is_awaited)
             if victim is None:
                 if allocator.gather(size, move, last_resort=True):
                     break
@@ -138,10 +137,10 @@ class Ram:
         return allocator.allocate(size)
 
     def _victim(
-        self, asker: Tenant, now: float, store: Hold | None, is_awaited: bool
+        self, wanted: Entry, now: float, store: Hold | None, is_awaited: bool
     ) -> Entry | None:
-        index = self._index
-        victim = self.devices.victim(self._is_written)
+        index, asker = self._index, wanted.tenant
+        victim = self.devices.victim(wanted.visit, self._is_written)
         victim = victim or index.ram.victim(now, asker, may_pass=is_awaited)
         if victim is None and not is_awaited and index.ram.shares.is_past_share(asker):
             return index.last_resort.harmless_victim()

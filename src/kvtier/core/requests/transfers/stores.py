@@ -19,7 +19,7 @@ _TAKE_OVER_SECONDS = 0.25
 class StoreJob(Job):
     clears: int = 0  # of RAM, before it began
     arrived: float = 0.0  # its request, in Unix time
-    is_write_back: bool = False
+    is_outdated: bool = False  # it was ordered from an earlier server, or is from before a clear
     transient: frozenset[Entry] = frozenset()
     pinned_since: float = 0.0  # when the oldest of its present slots was granted, at the latest
 
@@ -37,12 +37,14 @@ class StoreGrants:
         self._cleared_at = self._storage.ages.unix_time
 
     def begin(self, job: StoreJob, request: protocol.Store, now: float) -> None:
-        job.clears, job.is_write_back = self.clears, request.is_write_back
-        job.arrived = request.arrived or self._storage.ages.unix_time
+        ages = self._storage.ages
+        job.clears, job.arrived = self.clears, request.arrived or ages.unix_time
+        was_cleared = request.is_write_back and job.arrived < self._cleared_at
+        job.is_outdated = was_cleared or 0 < request.ordered < ages.began
         chunks = list(zip(job.steps.entries, request.chunks, strict=False))
         job.transient = frozenset(entry for entry, key in chunks if key.transient)
         self._trails.extend(job.ticket, chunks, now)
-        for entry in job.steps.entries if job.is_write_back else ():
+        for entry in job.steps.entries if request.is_write_back else ():
             self._storage.ram.devices.spare(entry)
 
     def grant(self, job: StoreJob, now: float) -> Hold | JobState | Reason | None:
@@ -95,7 +97,7 @@ class StoreGrants:
             ram.abandon_fill(pin, Reason.LATE)
 
     def _refusal(self, job: StoreJob, entry: Entry) -> Reason | None:
-        if job.clears != self.clears or (job.is_write_back and job.arrived < self._cleared_at):
+        if job.clears != self.clears or job.is_outdated:
             return Reason.CLEARED
         if entry.tenant.erasures or job.arrived <= entry.tenant.erased_at:
             return Reason.CLEARED
