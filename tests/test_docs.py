@@ -21,7 +21,7 @@ def test_the_settings_page_has_every_setting_with_its_default():
 def test_every_row_of_the_fault_table_has_a_test():
     rows = re.findall(r"^\| (\d+) \|", (ROOT / "docs/operations.md").read_text(), re.M)
     tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
-    assert len(rows) == 23 and set(rows) == set(re.findall(r"mark\.fault\((\d+)\)", tests))
+    assert len(rows) == 26 and set(rows) == set(re.findall(r"mark\.fault\((\d+)\)", tests))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from kvtier import protocol
 from kvtier.cli import app
 from kvtier.server.metrics import METRICS
 from kvtier.settings import load_settings
@@ -31,6 +32,8 @@ def served(tmp_path_factory):
     with scratch_server(1 << 20, "--disk", disk) as server, StandIn(server.socket) as engine:
         for _ in range(2):
             engine.look_up(hashes_of("prompt", 32))
+        engine.client.send(protocol.Started(engine.ticket, {"computed": 1}))
+        engine.look_up(hashes_of("prompt", 32))
         samples = server.metrics().samples
     found = {}
     for sample in samples:

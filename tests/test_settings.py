@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from kvtier.errors import UserError
 from kvtier.settings import FIELD_TYPES, Settings, describe, load_settings, to_environment
+from kvtier.settings.quotas import parse_quotas
 from kvtier.settings.sizes import format_size, parse_size
 
 GB, GIB = 10**9, 2**30
@@ -136,3 +137,33 @@ def test_an_lmcache_port_names_the_same_socket_for_server_and_engine():
     engine = load_settings({"lmcache.mp.host": "tcp://localhost", "lmcache.mp.port": 6555}, {})
     assert server == Settings(ram=100 * GIB, eviction_policy="lru", socket=engine.socket)
     assert engine.socket != load_settings({"port": "6556"}, {}).socket
+
+
+@pytest.mark.parametrize(
+    "text", ["5400", 5400, "5400s", "90m", " 90 MIN ", "1.5h", "1.5 Hours", ".0625d"]
+)
+def test_an_age_limit_as_people_type_it(text):
+    assert load_settings({"max_age": text}, {}).max_age == 5400
+
+
+@pytest.mark.parametrize("text", ["", "0", "-1h", "1M", "1,5h", "1h30m", "500ms", "soon", True])
+def test_an_unclear_age_limit_is_refused(text):
+    with pytest.raises(UserError, match="Bad max_age"):
+        load_settings({"max_age": text}, {})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [["1GB", "00FF00FF00FF00FF = 2 gb"], ["00ff00ff00ff00ff=2GB", 10**9]],
+)
+def test_quotas_are_read_and_survive_the_environment(given):
+    settings = load_settings({"ram_quota": given, "max_age": "7d"}, {})
+    assert parse_quotas(settings.ram_quota) == {"": GB, "00ff00ff00ff00ff": 2 * GB}
+    assert load_settings({}, to_environment(settings)) == settings
+
+
+@pytest.mark.parametrize("given", [["1GB", "2GB"], "0GB", "10", "sesame=1GB", {"sesame": "1GB"}])
+def test_an_unclear_quota_is_refused_without_showing_a_salt(given):
+    with pytest.raises(UserError, match="Bad ram_quota") as refusal:
+        load_settings({"ram_quota": given}, {})
+    assert "sesame" not in str(refusal.value)

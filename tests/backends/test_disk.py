@@ -54,6 +54,15 @@ def test_files_of_format_1_stay_readable(disk, pool):
         assert pool[: ref.size] == bytes(range(ref.size))
 
 
+def test_files_with_a_tenant_stay_readable(tmp_path, pool):
+    folder = shutil.copytree(FORMAT_1.with_name("format_1_tenant"), tmp_path / "disk")
+    with closing(Disk(str(folder))) as disk:
+        (file,), _ = disk.scan(0)
+        assert file.tenant == keys.tenant_id("salt") == bytes.fromhex("63479ad69a090b25")
+        assert disk.read(FIRST._replace(tenant=file.tenant), pool) is Outcome.OK
+    assert pool[:100] == bytes(range(100))
+
+
 def test_a_scan_leaves_files_alone_that_are_not_chunks(disk):
     (stranger := Path(disk.path(FIRST)).with_name("notes.txt")).touch()
     (disk.root / "README").touch()

@@ -7,7 +7,7 @@ import pytest
 from kvtier.protocol.keys import tenant_id
 from kvtier.tools.harness.processes import wait_until
 from kvtier.tools.harness.stand_in import hashes_of
-from tests.remote.nodes import on
+from tests.remote.nodes import name_of, on
 from tests.support.servers import request
 
 OURS, THEIRS = hashes_of("ours", 6), hashes_of("theirs", 6)
@@ -24,7 +24,9 @@ def test_one_node_erases_what_another_has_stored(store, node):
     writer = node()
     as_tenant(writer, "ours").share(OURS)
     as_tenant(writer, "theirs").share(THEIRS)
-    assert all(tenant_id("ours").hex() in name for name in store.names() if OURS[0].hex() in name)
+    # Users' stores hold these names.
+    tenant, key = tenant_id("ours").hex(), (OURS[0] + writer.engine.part).hex()
+    assert name_of(store, OURS[0]).endswith((f":v1:{tenant}:{key}", f"/kvtier-v1/{tenant}/{key}"))
     eraser = node()
     assert as_tenant(eraser, "ours").fetch(OURS[:3]) == 3
     assert "remote" in eraser.server.call("/clear?tenant=ours", "POST")

@@ -186,3 +186,10 @@ def test_explain_finds_a_request_by_the_clients_id(lab, given, in_the_engine):
     lab.engine().look_up(hashes_of("prompt", 1), in_the_engine)
     assert kvtier("explain", given, "--socket", lab.socket).returncode == 0
     assert kvtier("explain", given[:-1], "--socket", lab.socket).returncode == 2
+
+
+def test_a_launch_is_told_of_a_limit_that_its_server_does_not_have(lab):
+    lab.server("--ram-quota", "1MB")
+    flags = ("--socket", lab.socket, "--max-age", "1h", "--ram-quota", "1MB")
+    said = kvtier("run", *flags, "--", "true").stderr
+    assert "max_age is not applied" in said and "ram_quota" not in said
