@@ -94,6 +94,7 @@ def test_a_slip_erases_nothing_and_shows_no_salt(lab):
         (f"/clear?tenant={SALT}", None),
         ("/clear?c2VjcmV0c2FsdA", None),
         ("/clear?salt=a", None),
+        (f"/clear?tenant={tenant_id(SALT).hex()}", None),
         ("/clear?tenant=a&tenant=b", None),
         ("/clear?tenant=a&tier=ram", None),
         ("/clear", SALT),

@@ -1,4 +1,4 @@
-"""Release 0.1 put no tenant into a remote entry's name. Those are renamed as they are read."""
+"""Earlier releases put no tenant into a remote entry's name. A read renames such an entry."""
 
 import logging
 

@@ -1,3 +1,4 @@
+import json
 import sys
 from typing import Annotated
 
@@ -38,7 +39,7 @@ def clear(
         return
     if choice not in ("", "all"):
         raise UserError("A tenant is erased from every tier: leave --tier out")
-    result = server.erase(_salt(tenant))
+    result = server.ask(Command("erase", json.dumps({"tenant": _salt(tenant)})))
     print(f"Erased the tenant {result['tenant']} from:", ", ".join(result["cleared"]))
     ram, disk = (format_size(result["freed_bytes"][name]) for name in ("ram", "disk"))
     print(f"This node had {ram} of it in RAM and {disk} on disk.")

@@ -10,7 +10,6 @@ import typer
 
 from kvtier.errors import UserError
 from kvtier.protocol import Command, client
-from kvtier.protocol.keys import tenant_id
 from kvtier.settings import DEFAULT_HTTP_PORT, Settings, load_settings
 from kvtier.settings.paths import runtime_directory, runtime_socket
 
@@ -20,6 +19,7 @@ Port = Annotated[str | None, typer.Option(help="Ask over HTTP on this port.")]
 Config = Annotated[str | None, typer.Option(help="The server's TOML file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Reply = TypeVar("Reply")
+_WITH_JSON = ("erase", "set")
 
 
 class Server:
@@ -29,13 +29,8 @@ class Server:
         by_port = self._settings.http_port and not self._settings.socket
         self._over_http = bool(host or port or by_port) and not path
 
-    def erase(self, salt: str) -> Any:
-        if self._over_http:
-            return _request(self._settings, "POST", "/clear", json.dumps({"tenant": salt}), 3600)
-        return self.ask(Command("erase", tenant_id(salt).hex()))
-
     def ask(self, command: Command) -> Any:
-        if command.name != "set" and (
+        if command.name not in _WITH_JSON and (
             len(command.argument.encode(errors="replace")) > 512
             or not command.argument.isprintable()
         ):
@@ -75,17 +70,14 @@ def _ask_over_http(settings: Settings, command: Command) -> Any:
         "status": ("GET", "/status"),
         "explain": ("GET", f"/requests/{argument}"),
         "clear": ("POST", f"/clear?tier={argument}"),
+        "erase": ("POST", "/clear"),
         "set": ("POST", "/settings"),
     }[command.name]
-    body = command.argument if command.name == "set" else None
-    return _request(settings, method, route, body, _patience(command))
-
-
-def _request(settings: Settings, method: str, route: str, sent: str | None, seconds: float) -> Any:
+    sent = command.argument if command.name in _WITH_JSON else None
     host, port = settings.http_host, settings.http_port or DEFAULT_HTTP_PORT
     headers = {"Authorization": f"Bearer {settings.http_token}"} if settings.http_token else {}
     try:
-        connection = http.client.HTTPConnection(host, port, timeout=seconds)
+        connection = http.client.HTTPConnection(host, port, timeout=_patience(command))
         connection.request(method, route, sent, headers)
         response = connection.getresponse()
         body = json.load(response)

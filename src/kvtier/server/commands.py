@@ -2,15 +2,13 @@
 
 import json
 import logging
-import re
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from kvtier import protocol
 from kvtier.errors import UserError
-from kvtier.protocol.keys import TENANT_BYTES
+from kvtier.protocol.keys import tenant_id
+from kvtier.server.arguments import clear_arguments, json_object
 from kvtier.server.clear import clear
 from kvtier.server.erase import erase
 from kvtier.server.node import Node
@@ -30,9 +28,18 @@ async def run_command(node: Node, command: protocol.Command) -> Any:
         case "clear":
             return await clear(node, command.argument)
         case "erase":
-            return await erase(node, _tenant_id(command.argument))
+            return await clear_or_erase(node, "", command.argument.encode() or b"{}")
         case "set":
             return change(node, json_object(command.argument))
+
+
+async def clear_or_erase(node: Node, query: str, body: bytes) -> Any:
+    tier, salt = clear_arguments(query, body)
+    if salt is None:
+        return await clear(node, tier)
+    if salt.lower() in status(node).tenants.keys() - {"other"}:
+        raise UserError("That is a tenant's id, as status shows it. Give its cache_salt")
+    return await erase(node, tenant_id(salt))
 
 
 def change(node: Node, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,16 +49,3 @@ def change(node: Node, changes: Mapping[str, Any]) -> dict[str, Any]:
     if changes:
         log.info("Changed the settings, until the next restart: %s", json.dumps(shown))
     return shown
-
-
-def json_object(text: str | bytes) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (ValueError, RecursionError, msgspec.DecodeError):  # its text may show a salt
-        raise UserError('The body must be a JSON object, like {"name": "value"}') from None
-
-
-def _tenant_id(text: str) -> bytes:
-    if not re.fullmatch(f"[0-9a-f]{{{2 * TENANT_BYTES}}}", text):
-        raise UserError("That is not a tenant's id")
-    return bytes.fromhex(text)

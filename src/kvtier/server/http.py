@@ -13,12 +13,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from kvtier.errors import UserError
-from kvtier.protocol.keys import tenant_id
 from kvtier.server import metrics
-from kvtier.server.clear import clear
-from kvtier.server.clear_request import clear_arguments
-from kvtier.server.commands import change, json_object
-from kvtier.server.erase import erase
+from kvtier.server.arguments import json_object
+from kvtier.server.commands import change, clear_or_erase
 from kvtier.server.listener import Listener
 from kvtier.server.node import Node
 from kvtier.server.status import UnknownRequestError, explain, status
@@ -82,10 +79,8 @@ async def serve(
         return _json(explain(node, request.match_info["id"]))
 
     async def post_clear(request: web.Request) -> web.Response:
-        tier, salt = clear_arguments(request.rel_url.raw_query_string, await request.read())
-        if salt is None:
-            return web.json_response(await clear(node, tier))
-        return web.json_response(await erase(node, tenant_id(salt)))
+        query = request.rel_url.raw_query_string
+        return web.json_response(await clear_or_erase(node, query, await request.read()))
 
     async def post_settings(request: web.Request) -> web.Response:
         if request.query:

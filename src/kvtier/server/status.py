@@ -84,9 +84,10 @@ def _tenants(node: Node) -> dict[str, TenantStatus]:
     forests = {"ram": index.ram, "disk": index.disk} if node.disks else {"ram": index.ram}
     retained = node.cache.hints.retentions.accounts
     named = dict(totals.named)
-    for tenant in islice(index.disk.shares.usages, MOST_NAMED):  # no request has come for these
-        if len(named) < MOST_NAMED:
-            named.setdefault(tenant, TenantStatus())
+    for forest in forests.values():
+        for tenant in islice(forest.shares.usages, MOST_NAMED):  # some have had no request yet
+            if len(named) < MOST_NAMED:
+                named.setdefault(tenant, TenantStatus())
     rows = {
         tenant_name(tenant.id): TenantStatus(
             dict(counts.tokens),

@@ -35,7 +35,7 @@ class Slot(Struct, eq=False, gc=False):
 class File(Struct, frozen=True, gc=False):
     disk: int
     parent_key: bytes | None = None  # the one in its name, unless that is `Chunk.parent_key`
-    tenant: bytes | None = None  # likewise, unless that is its entry's. Release 0.1 wrote none
+    tenant: bytes | None = None  # likewise, unless that is its entry's. Old files have none
 
 
 class Trust(Struct, frozen=True, gc=False):

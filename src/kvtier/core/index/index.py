@@ -93,7 +93,7 @@ class Index:
         return windows
 
     def assign(self, positions: Iterable[Entry], tenant: Tenant) -> None:
-        """Entries are made unsalted, as are the files of release 0.1, until their tenant comes."""
+        """Entries are made unsalted, as are earlier releases' files, until their tenant comes."""
         unsalted = self.tenants.unsalted
         if tenant is unsalted:
             return

@@ -12,6 +12,7 @@ from kvtier.engine.transfer import ChunkCopy
 _LEAST_AHEAD, _MOST_AHEAD = 1 / 16, 1 / 2  # of the device
 _REMEMBERED_NEEDS = 16
 _LOOKS_PER_AHEAD = 8
+_MOST_AT_ONCE = 1024
 
 
 class Resident(NamedTuple):
@@ -80,7 +81,7 @@ class Residents:
                 self._lose(block)
                 continue
             room -= len(resident.chunk.blocks)
-            if room < 0:
+            if room < 0 or len(taken) == _MOST_AT_ONCE:
                 break
             taken.append(self._by_block.pop(block))
         return taken

@@ -45,6 +45,10 @@ class Stores:
         states = (store.state for store in self.pending.values())
         return any(state is None or state.phase is not Phase.RUNNING for state in states)
 
+    @property
+    def are_possible(self) -> bool:
+        return self._session.usable and len(self.pending) < MAX_OPEN
+
     def request_started(self, state: RequestState, cached: int, loaded: bool) -> None:
         """The server may lack some of what the request found cached, unless it was `loaded`."""
         store = state.store
@@ -123,7 +127,7 @@ class Stores:
             state.store.held_blocks += self._hold(reversed(table))
 
     def _can_store(self, state: RequestState) -> bool:
-        return self._session.usable and len(self.pending) < MAX_OPEN and state.may(Access.STORE)
+        return self.are_possible and state.may(Access.STORE)
 
     def _add(
         self, state: RequestState | None, store: Store, on_end: Callable[[bool], None]

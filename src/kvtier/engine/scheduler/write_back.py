@@ -31,7 +31,7 @@ class WriteBack:
 
     def must_wait(self, state: RequestState, tokens: int, saved_seconds: float) -> bool:
         """Whether the load of so many tokens would now evict what has not been written back."""
-        if not self.residents:
+        if not (self.residents and self._stores.are_possible):
             return False
         count, now = self._blocks_for(tokens), time.monotonic()
         patience = min(_LONGEST_WAIT_SECONDS, saved_seconds * _WAIT_SHARE)
@@ -75,8 +75,8 @@ class WriteBack:
 
     def end_step(self, tokens: int) -> None:
         """The step computes so many."""
-        if self.residents:
-            self.residents.note_taken(self._blocks_for(tokens))
+        self.residents.note_taken(self._blocks_for(tokens))
+        if self.residents and self._stores.are_possible:
             self._order(self.residents.take_due(self._busy, sum(self._loading.values())))
         self.report_losses()
 

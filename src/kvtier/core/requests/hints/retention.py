@@ -101,6 +101,8 @@ class Retentions:
             self._all.move_to_end((tenant, name))
             if retention.until <= now:
                 self.release(tenant, name)
+            else:
+                self.fit(tenant)  # its share shrinks as others come
 
     def _budget(self, tenant: Tenant) -> float:
         shares = self._storage.index.ram.shares

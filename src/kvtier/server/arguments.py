@@ -1,9 +1,11 @@
-"""What `POST /clear` asks for. A slip must neither clear other data nor leave a tenant's behind."""
+"""Reads what a command is given. A slip must neither clear other data nor leave a tenant's."""
 
+from typing import Any
 from urllib.parse import parse_qsl
 
+import msgspec
+
 from kvtier.errors import UserError
-from kvtier.server.commands import json_object
 from kvtier.settings import suggest
 
 _NAMES = ("tier", "tenant")
@@ -29,6 +31,13 @@ def clear_arguments(query: str, body: bytes) -> tuple[str, str | None]:
     if salts and not tiers <= {"", "all"}:
         raise UserError("A tenant is erased from every tier: leave the tier out")
     return next(iter(tiers), ""), next(iter(salts), None)
+
+
+def json_object(text: str | bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError, msgspec.DecodeError):  # its text may show a salt
+        raise UserError('The body must be a JSON object, like {"name": "value"}') from None
 
 
 def _salts_in(body: bytes) -> set[str]:
