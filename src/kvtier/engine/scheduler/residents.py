@@ -74,7 +74,8 @@ class Residents:
 
     def take_next(self, count: int, busy: int) -> list[Resident]:
         """Those among the next `count` blocks to go. Half of the free ones stay for requests."""
-        taken, room = [], (self._blocks.free - busy) // 2
+        taken: list[Resident] = []
+        room = (self._blocks.free - busy) // 2
         for block in filter(self._by_block.__contains__, self._blocks.next_evicted(count)):
             resident = self._by_block[block]
             if not self._is_intact(resident):
