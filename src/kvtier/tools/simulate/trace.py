@@ -12,6 +12,8 @@ import msgspec
 from xxhash import xxh3_128_digest
 
 from kvtier.errors import UserError
+from kvtier.protocol import Stop
+from kvtier.tools.simulate.endings import Endings
 
 _EXAMPLE = '{"timestamp": 0, "input_length": 1024, "hash_ids": [0, 1]}'
 # gzip packs a thousand to one, so the size of the file bounds none of these.
@@ -19,6 +21,7 @@ _MOST_LINE_CHARACTERS = 2**24
 _MOST_CHARACTERS = 2**30
 _MOST_LINES = 2_000_000
 _MOST_HASH_IDS = 30_000_000
+_ABSENT = msgspec.Raw(b"null")
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -26,6 +29,8 @@ class Request(msgspec.Struct, frozen=True):
     prompt_tokens: int
     block_tokens: int
     keys: list[bytes]  # one for each whole block
+    output_tokens: int = 0
+    stop: Stop = ""
 
 
 class _Line(msgspec.Struct, gc=False):
@@ -33,6 +38,9 @@ class _Line(msgspec.Struct, gc=False):
     input_length: Annotated[int, msgspec.Meta(ge=0, le=2**40)]
     hash_ids: list[int | str]
     block_tokens: Annotated[int, msgspec.Meta(gt=0, le=2**40)] = 512
+    # Whatever these hold, the line is still a request.
+    output_length: msgspec.Raw = _ABSENT
+    stop: msgspec.Raw = _ABSENT
 
 
 def read_trace(path: Path) -> list[Request]:
@@ -40,12 +48,15 @@ def read_trace(path: Path) -> list[Request]:
     lines = _read_within_limits(path)
     if not lines:
         raise UserError(f"{path} has no requests: record some with `kvtier serve --record FILE`")
-    return sorted(map(_request, lines), key=lambda request: request.time)
+    endings = Endings()
+    requests = [_request(line, number, endings) for number, line in lines.items()]
+    endings.warn_of_unknown(path)
+    return sorted(requests, key=lambda request: request.time)
 
 
-def _read_within_limits(path: Path) -> list[_Line]:
-    """It hashes nothing yet, so that a refusal comes soon and costs little memory."""
-    lines = []
+def _read_within_limits(path: Path) -> dict[int, _Line]:
+    """By number. It hashes nothing yet, so that a refusal comes soon and costs little memory."""
+    lines = {}
     characters = hash_ids = 0
     for number, text in enumerate(_texts(path), start=1):
         if len(text) > _MOST_LINE_CHARACTERS:
@@ -61,12 +72,12 @@ def _read_within_limits(path: Path) -> list[_Line]:
         if not text:
             continue
         try:
-            lines.append(_parse(text))
+            lines[number] = _parse(text)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise UserError(
                 f"{path}, line {number}: {error}. Each line must be like {_EXAMPLE}"
             ) from None
-        hash_ids += len(lines[-1].hash_ids)
+        hash_ids += len(lines[number].hash_ids)
         _check_total(path, hash_ids, _MOST_HASH_IDS, "hash_ids")
     return lines
 
@@ -100,13 +111,15 @@ def _parse(text: str) -> _Line:
             f"{len(line.hash_ids)} hash_ids are too many for {line.input_length} tokens in blocks "
             f'of {line.block_tokens}: add "block_tokens" with the size that the trace uses'
         )
+    line.output_length, line.stop = line.output_length.copy(), line.stop.copy()  # frees the text
     return line
 
 
-def _request(line: _Line) -> Request:
+def _request(line: _Line, number: int, endings: Endings) -> Request:
     # Chained and hashed like the server's keys: each names a whole prefix, and looks random.
     keys, key = [], str(line.block_tokens).encode()
     for hash_id in line.hash_ids[: line.input_length // line.block_tokens]:
         key = xxh3_128_digest(key + f":{hash_id}".encode())
         keys.append(key)
-    return Request(line.timestamp / 1000, line.input_length, line.block_tokens, keys)
+    ending = endings.output_tokens(line.output_length, number), endings.stop(line.stop, number)
+    return Request(line.timestamp / 1000, line.input_length, line.block_tokens, keys, *ending)
