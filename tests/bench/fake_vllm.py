@@ -58,6 +58,7 @@ class Handler(BaseHTTPRequestHandler):
             "/metrics": metrics,
             "/v1/models": {"data": [{"id": FLAGS.served_model_name, "max_model_len": MAX_TOKENS}]},
             "/server_info": {"vllm_config": config},
+            "/version": {"version": SETTINGS.get("version")},
         }
         self.reply(pages.get(self.path, ""))
 
@@ -66,7 +67,8 @@ class Handler(BaseHTTPRequestHandler):
             record("resets", path=self.path)
             return self.reply({"success": True})
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        tokens = len(body["prompt"].split())
+        prompt = body["prompt"]
+        tokens = len(prompt.split() if isinstance(prompt, str) else prompt)
         rank = self.headers["X-data-parallel-rank"]
         record("requests", tokens=tokens, ignore_eos=body.get("ignore_eos"), rank=rank)
         if body["model"] != FLAGS.served_model_name or tokens + body["max_tokens"] > MAX_TOKENS:
@@ -99,7 +101,7 @@ def main():
     pids = [os.getpid(), worker.pid]
     record("launches", words=sys.argv[1:], extra=EXTRA, env=variables, pids=pids, crowded=crowded)
     if SETTINGS.get("fails") == CONNECTOR:
-        sys.exit(f"out of cheese with {' '.join(sys.argv[1:])}")
+        sys.exit(f"out of cheese{SETTINGS.get('last_words', '')} with {' '.join(sys.argv[1:])}")
     if SETTINGS.get("never_ready") == CONNECTOR:
         time.sleep(600)
     if CONNECTOR == "KVTierConnector":

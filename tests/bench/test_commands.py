@@ -27,6 +27,9 @@ class Server:
     def __init__(self, fault=None, delay=0):
         self.fault, self.delay, self.seen = fault, delay, []
 
+    async def models(self, request):
+        raise web.HTTPNotFound
+
     async def complete(self, request):
         words = (await request.json())["prompt"].split()
         cached = max((shared_length(words, seen) for seen in self.seen), default=0)
@@ -51,10 +54,11 @@ def bench(command, folder):
     return CliRunner().invoke(app, [*command.split(), "--output", str(folder)])
 
 
-def bench_against(server, command, folder):
+def bench_at(server, command, folder):
     loop = asyncio.new_event_loop()
     application = web.Application()
     application.router.add_post("/v1/completions", server.complete)
+    application.router.add_get("/v1/models", server.models)
     http = TestServer(application, host="127.0.0.1")
     loop.run_until_complete(http.start_server())
     # The command sets signal handlers, so it is the one that gets the main thread.
@@ -66,6 +70,11 @@ def bench_against(server, command, folder):
             asyncio.run_coroutine_threadsafe(http.close(), loop).result()
             loop.call_soon_threadsafe(loop.stop)
     loop.close()
+    return outcome
+
+
+def bench_against(server, command, folder):
+    outcome = bench_at(server, command, folder)
     [run] = load(folder).runs
     return outcome, run, {figure.name: figure.value for figure in run.figures}
 

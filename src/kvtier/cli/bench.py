@@ -12,6 +12,7 @@ from kvtier.cli.groups import group_of, with_groups
 from kvtier.errors import UserError
 from kvtier.tools.bench import options
 from kvtier.tools.bench.own.command import Command, parse, starts_vllm
+from kvtier.tools.bench.printable import printable
 
 app = typer.Typer(
     help="Measure kvtier beside its limits and its peers. "
@@ -41,7 +42,17 @@ _TAKES_NO_COMMAND = {
 }
 
 
-class _Workload(TyperCommand):
+class _Escaping(TyperCommand):
+    """An error may quote a server's answer or an engine's log."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UserError as error:
+            raise UserError(printable(str(error))) from None
+
+
+class _Workload(_Escaping):
     """Keeps what follows `--` apart: vLLM has a --model and an --api-key too."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -189,7 +200,7 @@ def node(
     run(workload, options.Setup(output=output, disk_dir=disk_dir))
 
 
-@app.command()
+@app.command(cls=_Escaping)
 def compare(
     old: Annotated[Path, typer.Argument(help="The earlier results.json, or its folder.")],
     new: Annotated[Path, typer.Argument(help="The later one.")],
@@ -203,6 +214,6 @@ def compare(
 
     changes = changes_between(load(old), load(new), tolerance)
     for change in changes:
-        typer.echo(f"{'WORSE' if change.worse else 'ok':5}  {change.text}")
+        typer.echo(f"{'WORSE' if change.worse else 'ok':5}  {printable(change.text)}")
     if any(change.worse for change in changes):
         raise typer.Exit(1)

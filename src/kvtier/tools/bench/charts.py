@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
+from kvtier.tools.bench.printable import printable
 from kvtier.tools.bench.results import Run, first_token_times
 
 _STYLE = {
@@ -96,7 +97,7 @@ def _draw_sources(axes: Axes, runs: Sequence[Run]) -> list[str]:
             if share > _LEAST_LABELLED_SHARE:
                 axes.bar_label(bar, [f"{share:.1%}"], label_type="center", color="white")
             left += share
-    axes.set_yticks(range(len(runs)), [_printable(run.system) for run in runs])
+    axes.set_yticks(range(len(runs)), [printable(run.system) for run in runs])
     axes.invert_yaxis()
     axes.set(xlim=(0, 1), xticks=[], frame_on=False)
     return names
@@ -114,24 +115,19 @@ def _time_axis(axes: Axes, which: str, times: list[float]) -> None:
 
 
 def _svg(title: str, draw: Draw, runs: Sequence[Run], inches_high: float = 3.9) -> str:
-    title, text = _printable(title), io.StringIO()
+    title, text = printable(title), io.StringIO()  # XML cannot hold control characters
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
         figure = Figure(figsize=(9, inches_high), layout="constrained")
         names = draw(figure.subplots(), runs)
         patches: list[Artist] = [Patch(color=_colour(name)) for name in names]
-        labels = [_printable(name) for name in names]
+        labels = [printable(name) for name in names]
         figure.legend(patches, labels, loc="outside lower center", ncols=5, frameon=False)
         figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
         metadata = {"Title": title, "Creator": None, "Date": None, "Format": None, "Type": None}
         figure.savefig(text, format="svg", metadata=metadata)
     svg = text.getvalue()
     return svg[svg.index("<svg") :]  # what comes before cannot stand in HTML
-
-
-def _printable(text: str) -> str:
-    """XML cannot hold control characters."""
-    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def _colour(name: str) -> str:

@@ -27,6 +27,7 @@ from kvtier.tools.bench import lmcache, offloading, report, systems
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.options import PacedSetup, Setup, SoakSetup, Target
+from kvtier.tools.bench.printable import printable
 from kvtier.tools.bench.results import FAILED, Figure, Results, Run, save
 from kvtier.tools.bench.systems import STALL, EngineFactory, System
 from kvtier.tools.bench.text import fresh_text
@@ -96,15 +97,15 @@ class Session:
             raise UserError("\n".join(problems))
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def note(self, text: str) -> None:
-        self.results.notes.append(self.hide_secrets(text))
+        self.results.notes.append(printable(self.hide_secrets(text)))
         self.say(self.results.notes[-1])
 
     def fail(self, text: str) -> None:
         """The command will fail, but the other systems' figures are still worth having."""
-        self.results.errors.append(self.hide_secrets(text))
+        self.results.errors.append(printable(self.hide_secrets(text)))
         self.say(self.results.errors[-1])
         self._save()
 
@@ -117,24 +118,28 @@ class Session:
     def hide_secrets(self, text: str) -> str:
         return text
 
+    def _one_line(self, error: str) -> str:
+        return printable(self.hide_secrets(error), keep="")
+
     def progress(self, text: str) -> None:
         """A live line on a terminal, and a line every ten seconds in a log."""
         interrupts.check()
-        self._status.update(Text(text))
+        self._status.update(Text(printable(text)))
         if not self._console.is_terminal and time.monotonic() > self._last_line + 10:
             self._last_line = time.monotonic()
-            self._console.print(text)
+            self.say(text)
 
     def add(self, run: Run) -> None:
         for request in run.requests:
-            request.error = request.error and self.hide_secrets(request.error)
+            request.error = request.error and self._one_line(request.error)
+        run.sources = {self._one_line(source): count for source, count in run.sources.items()}
         self.results.runs.append(run)
-        self._console.print(f"{run.system}, {run.case}" + " (paced)" * self.results.paced)
+        self.say(f"{run.system}, {run.case}" + " (paced)" * self.results.paced)
         for figure in run.figures:
-            self._console.print(f"  {figure.name}: {figure.show()}  {figure.show_limit()}".rstrip())
+            self.say(f"  {figure.name}: {figure.show()}  {figure.show_limit()}".rstrip())
         if run.sources:
             counts = ", ".join(f"{source} {count:,.0f}" for source, count in run.sources.items())
-            self._console.print(f"  tokens by source: {counts}")
+            self.say(f"  tokens by source: {counts}")
         self._save()
 
     def disk_folder(self) -> TemporaryDirectory[str]:
@@ -238,11 +243,12 @@ class Session:
             client.begin("warm-up")
             first, _ = await client.ask(fresh_text(16))
             if first.error:
-                raise UserError(f"{system.name} failed its first request: {first.error}")
+                error = self._one_line(first.error)
+                raise UserError(f"{system.name} failed its first request: {error}")
             yield client
 
     def _run_system(self, system: System, measure: Measure) -> None:
-        self._console.print(f"Starting {system.name}")
+        self.say(f"Starting {system.name}")
         self.progress(f"{system.name}: waiting for its processes")
         try:
             with together(*system.processes):

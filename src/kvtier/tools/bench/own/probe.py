@@ -9,6 +9,7 @@ from kvtier.errors import UserError
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Pace, Shape
 from kvtier.tools.bench.own import sizing
+from kvtier.tools.bench.printable import printable
 from kvtier.tools.bench.results import Request
 from kvtier.tools.bench.text import fresh_text
 from kvtier.tools.harness.processes import BaseEngine
@@ -44,7 +45,9 @@ def describe(engine: BaseEngine) -> tuple[Shape, dict[str, str]]:
     )
     names = {"gpu": info.get("system_env", {}).get("nvidia_gpu_models")}
     names["vllm"] = _optional(engine, "/version").get("version")
-    return shape, {key: " ".join(str(name).split()) for key, name in names.items() if name}
+    return shape, {
+        key: printable(" ".join(str(name).split())) for key, name in names.items() if name
+    }
 
 
 def device_tokens(engine: BaseEngine) -> int:
