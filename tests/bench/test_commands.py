@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import operator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise, takewhile
 
@@ -18,7 +19,7 @@ SMALL = "multi-round --num-users 3 --qps 30 --time 1 --warmup 0 --user-history-p
 
 
 def shared_length(one, other):
-    return len(list(takewhile(bool, map(str.__eq__, one, other))))
+    return len(list(takewhile(bool, map(operator.eq, one, other))))
 
 
 class Server:

@@ -122,6 +122,23 @@ def multi_round(
 
 
 @_command
+def replay(
+    trace: Annotated[Path, typer.Argument(help="A trace, as `kvtier simulate` reads it.")],
+    workload: options.Replay,
+    setup: options.PacedSetup,
+    target: options.Target,
+    command: Command | None,
+) -> None:
+    """Time to first token of a recorded trace's requests, sent with its timing."""
+    from kvtier.tools.bench.replay.run import run, run_own
+
+    if command:
+        run_own(trace, workload, setup, command)
+    else:
+        run(trace, workload, setup, target)
+
+
+@_command
 def backlog(
     workload: options.Backlog,
     setup: options.PacedSetup,

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from kvtier.tools.bench.results import Request
 
+Prompt = str | list[int]
+
 
 class _Choice(Struct):
     index: int = 0
@@ -33,6 +35,15 @@ class _Event(Struct):
     error: object = None
 
 
+class _Model(Struct):
+    id: str = ""
+    max_model_len: int | None = None
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
 class Client:
     """Asks one OpenAI-compatible server, and tells `progress` how the run stands.
 
@@ -49,7 +60,7 @@ class Client:
     ) -> None:
         self._http, self._model, self._progress = http, model, progress
         self._fields = fields or {}
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self.begin("")
 
     def begin(self, case: str) -> None:
@@ -61,8 +72,17 @@ class Client:
     def now(self) -> float:
         return time.perf_counter() - self._start
 
+    async def longest_request(self) -> int | None:
+        """The most tokens in a request, if the server tells."""
+        try:
+            async with self._http.get(f"{self._url}/models", allow_redirects=False) as response:
+                models = msgspec.json.decode(await response.read(), type=_Models).data
+        except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError):
+            return None
+        return next((model.max_model_len for model in models if model.id == self._model), None)
+
     async def ask(
-        self, prompt: str, max_tokens: int = 1, *, measured: bool = True, samples: int = 1
+        self, prompt: Prompt, max_tokens: int = 1, *, measured: bool = True, samples: int = 1
     ) -> tuple[Request, str]:
         """The request's record and the answer's text. A failure is in the record, not raised.
 
@@ -85,7 +105,7 @@ class Client:
         )
         return request, answer
 
-    async def _stream(self, request: Request, prompt: str, max_tokens: int, samples: int) -> str:
+    async def _stream(self, request: Request, prompt: Prompt, max_tokens: int, samples: int) -> str:
         body = {
             "model": self._model,
             "prompt": prompt,
@@ -100,7 +120,10 @@ class Client:
         answer = ""
         first_tokens: dict[int, float] = {}
         finish_reasons: dict[int, str | None] = dict.fromkeys(range(samples))
-        async with self._http.post(self._url, json=body, allow_redirects=False) as response:
+        # The standard encoder would add milliseconds to the first token of a long list of ids.
+        data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
+        url = f"{self._url}/completions"
+        async with self._http.post(url, data=data, allow_redirects=False) as response:
             if response.status != 200:
                 raise ValueError(f"HTTP {response.status} {await response.text(errors='replace')}")
             async for line in response.content:

@@ -139,6 +139,22 @@ class MultiRound:
 
 
 @dataclass
+class Replay:
+    start: Annotated[float, Option(min=0, max=1e9, help="Seconds of the trace to skip.")] = 0
+    time: Annotated[
+        float | None,
+        Option(min=0.001, max=1e9, help="Seconds of the trace to send.", show_default="to its end"),
+    ] = None
+    sessions: Annotated[
+        float, Option(min=1e-6, max=1, help="The share of the trace's sessions to keep.")
+    ] = 1
+    speed: Annotated[float, Option(min=0.001, max=1e9, help="Multiply the rate of arrivals.")] = 1
+    length_scale: Annotated[
+        float, Option(min=1e-6, max=1000, help="Multiply the lengths of prompts and answers.")
+    ] = 1
+
+
+@dataclass
 class Backlog:
     repeats: Repeats = 3
 

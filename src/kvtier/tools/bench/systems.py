@@ -40,6 +40,10 @@ class EngineFactory(Protocol):
     ) -> BaseEngine: ...
 
 
+def floor_bytes(shape: ModelShape, tokens: int) -> int:
+    return (tokens + tokens // 10 + 4 * BLOCK_TOKENS) * least_bytes_per_token(shape)
+
+
 def paced_engines(setup: PacedSetup, folder: Path, longest: int, total: int) -> EngineFactory:
     """Engines for requests of up to `longest` tokens. The floor's holds `total` tokens."""
 
@@ -51,7 +55,7 @@ def paced_engines(setup: PacedSetup, folder: Path, longest: int, total: int) -> 
         if name == "floor":
             # Nothing copies the floor's KV, so its size costs no time: few layers let any fit.
             bytes_per_token = least_bytes_per_token(setup.shape)
-            device = (total + total // 10 + 4 * BLOCK_TOKENS) * bytes_per_token
+            device = floor_bytes(setup.shape, total)
             if setup.shape is not ModelShape.DENSE:
                 # By default vLLM keeps a window only where a prompt ends, and recomputes answers.
                 flags = ["--prefix-cache-retention-interval", str(BLOCK_TOKENS)]

@@ -194,7 +194,8 @@ class OwnSession(Session, Generic[W]):
     def _announce(self, sized: Sized[Any], count: int) -> None:
         shape, values = self.shape, asdict(sized.workload)
         self.results.settings |= values
-        flags = [f"{flag_name(name)} {values[name]}" for name in vars(self._workload)]
+        names = [name for name in vars(self._workload) if values[name] is not None]
+        flags = [f"{flag_name(name)} {values[name]}" for name in names]
         flags += [f"--ram {_typed(self.setup.ram)}", f"--disk-size {_typed(self.setup.disk_size)}"]
         if self._device:
             flags.append(f"--device {_typed(self._device)}")

@@ -57,7 +57,7 @@ def multi_round(asked: MultiRound, given: Set[str], shape: Shape, pace: Pace) ->
     rates = positive_numbers(sized.qps, "--qps")
     gap = max(count / rate for count, rate in zip(counts, rates * len(counts), strict=False))
     sized = _timed(sized, given, gap)
-    notes = _overflow_note(min(counts) * own_tokens, shape, "--num-users")
+    notes = overflow_note(min(counts) * own_tokens, shape, "--num-users")
     if max(rates) > sustained:
         notes.append(
             f"With nothing cached the engine may sustain as few as {sustained:.2g} requests/s, "
@@ -76,7 +76,7 @@ def _conversations(asked: MultiRound, given: Set[str], shape: Shape, pace: Pace)
     )
     rest = sized.shared_system_prompt + sized.num_rounds * (QUESTION_TOKENS + sized.answer_len)
     # Long answers that the user asked for may outgrow the room, but not the model.
-    most = int(_MARGIN * _limit(shape) / pace.tokens_per_word) - rest
+    most = int(_MARGIN * limit(shape) / pace.tokens_per_word) - rest
     history = min(asked.user_history_prompt, max(words - rest, words // 2), most)
     sized = _fill(sized, given, user_history_prompt=max(CHUNK_TOKENS, history))
     flags = {"user_history_prompt", "shared_system_prompt", "num_rounds", "answer_len"}
@@ -118,7 +118,7 @@ def no_reuse(asked: NoReuse, given: Set[str], shape: Shape, pace: Pace) -> Sized
     requests = sized.prompts * sized.repeats
     seconds = requests * pace.seconds(sized.prompt_tokens, sized.answer_len) / shape.ranks
     seconds += sized.prompts // 2 * pace.seconds(sized.prompt_tokens)
-    return Sized(sized, seconds, _overflow_note(requests * tokens, shape, "--prompts"))
+    return Sized(sized, seconds, overflow_note(requests * tokens, shape, "--prompts"))
 
 
 def fan_out(cases: int, asked: FanOut, given: Set[str], shape: Shape, pace: Pace) -> Sized[FanOut]:
@@ -157,21 +157,21 @@ def _fill(workload: W, given: Set[str], **values: Any) -> W:
     return replace(workload, **chosen)  # type: ignore[type-var]
 
 
-def _limit(shape: Shape) -> int:
+def limit(shape: Shape) -> int:
     return min(shape.max_tokens, shape.rank_tokens)
 
 
 def _check_fits(tokens: float, shape: Shape, given: Set[str]) -> None:
     """Two tokens are left for those that a tokenizer adds."""
-    if tokens + 2 > _limit(shape):
+    if tokens + 2 > limit(shape):
         flags = " or ".join(sorted(flag_name(name) for name in given))
         raise UserError(
             f"a request would have {tokens + 2:,.0f} tokens, but the engine takes "
-            f"{_limit(shape):,}: {f'lower {flags}, or ' if flags else ''}{MORE_ROOM}"
+            f"{limit(shape):,}: {f'lower {flags}, or ' if flags else ''}{MORE_ROOM}"
         )
 
 
-def _overflow_note(tokens: float, shape: Shape, flag: str) -> list[str]:
+def overflow_note(tokens: float, shape: Shape, flag: str) -> list[str]:
     if tokens > shape.device_tokens:
         return []
     return [

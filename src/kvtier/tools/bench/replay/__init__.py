@@ -1,0 +1,1 @@
+"""`bench replay`: a recorded trace, sent to real engines with its timing."""
