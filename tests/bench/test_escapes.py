@@ -7,7 +7,7 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 from kvtier.cli.bench import app
-from kvtier.tools.bench.printable import printable
+from kvtier.printable import printable
 from kvtier.tools.bench.results import Results, Run, load, save
 from tests.bench.test_commands import SMALL, Server, bench_at
 from tests.bench.test_own_engine import QUICK, bench  # noqa: F401

@@ -10,9 +10,9 @@ from typer.core import TyperCommand
 
 from kvtier.cli.groups import group_of, with_groups
 from kvtier.errors import UserError
+from kvtier.printable import printable
 from kvtier.tools.bench import options
 from kvtier.tools.bench.own.command import Command, parse, starts_vllm
-from kvtier.tools.bench.printable import printable
 
 app = typer.Typer(
     help="Measure kvtier beside its limits and its peers. "

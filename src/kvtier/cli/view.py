@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from kvtier.printable import printable
 from kvtier.protocol import REUSED, SOURCES
 from kvtier.protocol.status import EngineStatus, Status, Tiers
 from kvtier.settings.sizes import format_size
@@ -143,4 +144,4 @@ def _table(first: str, *others: str) -> Table:
 
 def _text(text: str, style: str = "") -> Text:
     """Names come from users: they are neither markup nor terminal controls."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text), style=style)
+    return Text(printable(text, keep=""), style=style)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
-from kvtier.tools.bench.printable import printable
+from kvtier.printable import printable
 from kvtier.tools.bench.results import Run, first_token_times
 
 _STYLE = {

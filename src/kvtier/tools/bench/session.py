@@ -22,12 +22,12 @@ from rich.text import Text
 
 from kvtier import __version__
 from kvtier.errors import UserError
+from kvtier.printable import printable
 from kvtier.settings.sizes import format_size
 from kvtier.tools.bench import lmcache, offloading, report, systems
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.options import PacedSetup, Setup, SoakSetup, Target
-from kvtier.tools.bench.printable import printable
 from kvtier.tools.bench.results import FAILED, Figure, Results, Run, save
 from kvtier.tools.bench.systems import STALL, EngineFactory, System
 from kvtier.tools.bench.text import fresh_text

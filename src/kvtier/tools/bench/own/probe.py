@@ -6,10 +6,10 @@ from http.client import HTTPException
 from typing import Any
 
 from kvtier.errors import UserError
+from kvtier.printable import printable
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Pace, Shape
 from kvtier.tools.bench.own import sizing
-from kvtier.tools.bench.printable import printable
 from kvtier.tools.bench.results import Request
 from kvtier.tools.bench.text import fresh_text
 from kvtier.tools.harness.processes import BaseEngine
