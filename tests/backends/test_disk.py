@@ -2,6 +2,7 @@ import errno
 import mmap
 import os
 import shutil
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -61,6 +62,14 @@ def test_files_with_a_tenant_stay_readable(tmp_path, pool):
         assert file.tenant == keys.tenant_id("salt") == bytes.fromhex("63479ad69a090b25")
         assert disk.read(FIRST._replace(tenant=file.tenant), pool) is Outcome.OK
     assert pool[:100] == bytes(range(100))
+
+
+def test_under_an_age_limit_each_shard_of_a_position_has_its_own_age(tmp_path, pool):
+    refs = [FIRST, FIRST._replace(key=FIRST.key[:-1] + b"x")]
+    with closing(Disk(str(tmp_path), exact_ages=True)) as disk:
+        disk.write(refs, pool, [time.time() - 1000, time.time() - 9000])
+        files, _ = disk.scan(0)
+    assert {file.key: file.age // 999 for file in files} == {refs[0].key: 1, refs[1].key: 9}
 
 
 def test_a_scan_leaves_files_alone_that_are_not_chunks(disk):

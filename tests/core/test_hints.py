@@ -72,6 +72,9 @@ def test_a_prefix_is_warmed_when_it_is_due(tiers, groups):
     engine.serve("abcd", tenant=QUIET)
     engine.retain("abcd", seconds=20, tenant=QUIET)
     world.clear("ram")
+    engine.die()  # a name outlives its engine
+    world.run()
+    engine.connect()
     engine.tell(protocol.Warm(QUIET, "lease", 2))
     world.run(1.5)
     assert not world.reads

@@ -94,6 +94,16 @@ def test_many_users_with_a_salt_each_do_not_fill_the_tier_with_useless_heads():
     assert [hit(engine, prompt, tenant) for tenant, prompt in users[-7:]] == [10] * 7
 
 
+def test_a_newcomer_takes_from_those_past_their_share_however_many_tails_the_others_have():
+    engine = Engine(World(pages=1400, disks=0, policy="lru"))
+    for prompt in (ours := prompts(150, 1)):
+        engine.serve(prompt, tenant=QUIET)
+    flood(engine, 25, 50, tenants=[b"loud %03d" % n for n in range(5)])
+    for prompt in prompts(3, 50, seed=2):
+        engine.serve(prompt, tenant=b"newcomer")
+    assert all(hit(engine, prompt, QUIET) for prompt in ours)
+
+
 def test_a_hand_off_may_take_its_tenant_past_its_share():
     world = World(pages=20, disks=0)
     prefiller, decoder = Engine(world, "prefiller"), Engine(world, "decoder")
@@ -210,6 +220,21 @@ def test_no_use_or_move_keeps_a_chunk_past_the_age_limit(restart):
     assert set(world.cache.stats.traces[-1].missed) == {"past the age limit"}
     world.run(160, tick=5)
     assert not any(world.pool.pages) and not world.disks[0]
+
+
+@pytest.mark.fault(26)
+def test_a_write_back_does_not_renew_an_age():
+    engine = Engine(world := World(pages=4, disks=0, max_age=160.0))
+    engine.serve("abcd")
+    world.run(100, tick=5)
+    request = engine.serve("abcd")
+    engine.tell(protocol.OnDevice(request.ticket, request.prefix_hashes))
+    engine.serve("wxyz")
+    request._transfer(protocol.Store, 0, 4, is_write_back=True)
+    world.run()
+    assert hit(engine, "abcd", b"") == 4
+    world.run(60, tick=5)
+    assert hit(engine, "abcd", b"") == 0
 
 
 def test_the_series_of_tenants_are_bounded_and_a_large_one_gets_its_own():

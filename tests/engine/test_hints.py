@@ -74,6 +74,7 @@ def test_both_forms_give_the_same_actions():
         {"kvtier": {"retain": {"lease_id": "a", "ttl": 5}}},
         {"kvtier": {"retain": {"lease_id": "a", "ttl_s": float("nan")}}},
         {"kvtier": {"warm": True}},
+        {"kvtier": {"retain": "\ud800"}},
         envelope(("cpu.retian", {"lease_id": "a"})),
         envelope(("cpu.retain", {"lease_id": "a"}), version="0.2"),
     ],

@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from kvtier.backends.remote import open_remote
+from kvtier.core.tiers.ops import ChunkRef
 from kvtier.protocol.keys import tenant_id
 from kvtier.tools.harness.processes import wait_until
 from kvtier.tools.harness.stand_in import hashes_of
@@ -57,12 +59,12 @@ def test_an_entry_of_the_last_release_hits_and_can_then_be_erased(store, node):
 @pytest.mark.fault(26)
 @on("valkey", "s3")
 def test_no_lookup_keeps_an_entry_past_the_age_limit(store, node):
-    writer, reader = node("--max-age", "5s"), node("--max-age", "5s")
+    writer, reader = node("--max-age", "8s"), node("--max-age", "8s")
     writer.share(OURS)
     stored = time.monotonic()
     writer.server.kill()
     hits = []
-    while time.monotonic() < stored + 5:
+    while time.monotonic() < stored + 8:
         hits.append(reader.fetch(OURS))
         time.sleep(0.25)
     assert (hits[0], reader.fetch(OURS)) == (6, 0)
@@ -74,3 +76,15 @@ def test_entries_from_before_the_limit_are_deleted(store, node):
     node().share(OURS)
     assert node("--max-age", "1h").fetch(OURS) == 0
     wait_until(lambda: not store.names(), "the entries to go", 20)
+
+
+@pytest.mark.fault(26)
+@on("valkey", "s3")
+def test_an_entry_is_as_old_as_its_chunk_however_late_it_is_written(store):
+    backend, pool = open_remote(store.url, 60, 30, max_age=1600), memoryview(bytes(10))
+    refs = [ChunkRef(bytes([number]) * 24, b"", 10) for number in range(3)]
+    ages = [50, 1500, 1700]
+    backend.write(refs, pool, [time.time() - age for age in ages])
+    found = backend.probe([[ref.key] for ref in refs], 0)
+    assert refs[0].key in found and refs[2].key not in found
+    assert all(found.get(ref.key, age) >= age for ref, age in zip(refs, ages, strict=True))

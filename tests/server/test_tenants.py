@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from kvtier.protocol import SKIP
 from kvtier.protocol.keys import tenant_id
 from kvtier.tools.harness.stand_in import hashes_of
 from tests.support.servers import (
@@ -194,3 +195,17 @@ def test_a_launch_is_told_of_a_limit_that_its_server_does_not_have(lab):
     flags = ("--socket", lab.socket, "--max-age", "1h", "--ram-quota", "1MB")
     said = kvtier("run", *flags, "--", "true").stderr
     assert "max_age is not applied" in said and "ram_quota" not in said
+
+
+def test_a_chunk_carries_nothing_of_its_slots_last_owner(lab):
+    server = lab.server("--disk", lab.disk, ram="16KiB")
+    first = lab.engine()
+    first.kv[:] = 0xAA
+    assert first.store(hashes_of("first", 1)) == 1
+    flush(server)
+    second = lab.engine(page_bytes=3500)  # so that its slot has padding
+    second.kv[:] = 0x55
+    assert second.store(hashes_of("second", 1), blocks=[0, SKIP]) == 1
+    until(lambda: len(files(lab.disk)) == 2)
+    (path,) = (each for each in files(lab.disk) if each.name.endswith(".14000"))
+    assert set(path.read_bytes()[4096:]) == {0, 0x55}

@@ -133,7 +133,7 @@ class World:
         self.pool.pages[pages.start : pages.stop] = contents
 
     def zero(self, offset, size):
-        for start in range(offset, offset + size, PAGE_BYTES):
+        for start in range(padded(offset), offset + size, PAGE_BYTES):
             self.pool.enter("zero", start, PAGE_BYTES, writes=True)
             self.pool.write("zero", None)
 

@@ -108,3 +108,8 @@ def test_the_markers_of_tool_calls_are_known():
     others = ["tool_call", "_tool_calls", "<|im_end|>", "<tool_response>", "[call]", "<think>"]
     vocabulary = {text: number for number, text in enumerate(markers + others)}
     assert markers_in(vocabulary) == set(range(len(markers)))
+
+
+def test_parameters_that_are_no_object_fail_nothing(engine):
+    rig, tokens = engine(), prompt(300)
+    assert [rig.ask(tokens, xargs={"kv_transfer_params": "x"}).cached for _ in range(2)] == [0, 256]

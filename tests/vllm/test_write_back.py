@@ -97,3 +97,12 @@ def test_an_erased_tenant_is_not_written_back(engine, diskless):
     server.call("/clear?tenant=secret", "POST")
     cycle(rig, [prompt(2049) for _ in range(10)], 1)
     assert rig.ask(tokens, cache_salt="secret").cached == 0
+
+
+@pytest.mark.fault(24)
+def test_a_burst_takes_nothing_that_a_quiet_tenant_has_in_ram(engine, diskless):
+    rig = rig_on(engine, diskless(), max_num_batched_tokens=4096)
+    ours = [prompt(1025) for _ in range(6)]
+    cycle(rig, ours, 1, cache_salt="quiet")
+    cycle(rig, [prompt(2049) for _ in range(24)], 1, at_once=4, cache_salt="loud")
+    assert [rig.ask(tokens, cache_salt="quiet").cached for tokens in ours] == [1024] * 6

@@ -1,6 +1,7 @@
 """What a lower tier's back end does. A new one is a file with a subclass of one of these."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from kvtier.core.tiers.ops import ChunkRef, Outcome, StoredChunk
 
@@ -31,6 +32,10 @@ class Backend(ABC):
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome: ...
 
     @abstractmethod
+    def write(self, refs: list[ChunkRef], pool: memoryview, stored: Sequence[float] = ()) -> None:
+        """Under an age limit, each one's age counts from its Unix time in `stored`."""
+
+    @abstractmethod
     def delete(self, refs: list[ChunkRef]) -> None: ...
 
     @abstractmethod
@@ -50,10 +55,6 @@ class LocalBackend(Backend):
     purged = 0  # chunks so far
 
     @abstractmethod
-    def write(self, refs: list[ChunkRef], pool: memoryview, stored: float = 0.0) -> None:
-        """A scan gives their ages as from the Unix time `stored`, or without it from now."""
-
-    @abstractmethod
     def scan(self, cursor: int) -> tuple[list[StoredChunk], int | None]:
         """Some of its chunks, and the cursor for the next call. The first cursor is 0."""
 
@@ -66,11 +67,8 @@ class RemoteBackend(Backend):
     """Other servers write to it too, so it is asked for each prefix.
 
     An entry's name has its tenant in it. Under an age limit, an older entry counts as absent.
+    A write skips the entries that are there.
     """
-
-    @abstractmethod
-    def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
-        """It skips those that are there."""
 
     @abstractmethod
     def probe(
@@ -87,5 +85,5 @@ class RemoteBackend(Backend):
         """Delete all of this tenant's entries."""
 
     @abstractmethod
-    def expire(self, max_age: float) -> None:
-        """Delete the entries that are older, unless the store is sure to do so itself."""
+    def expire(self, seconds: float) -> None:
+        """Delete the entries that will be too old in so many seconds, unless the store will."""

@@ -12,7 +12,8 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from kvtier.backends.base import LocalBackend, UndeletedError
@@ -48,13 +49,19 @@ _scanning = threading.Lock()
 
 class Disk(LocalBackend):
     def __init__(
-        self, directory: str, direct: bool = True, bandwidth: int | None = None, gid: int = -1
+        self,
+        directory: str,
+        direct: bool = True,
+        bandwidth: int | None = None,
+        gid: int = -1,
+        exact_ages: bool = False,
     ) -> None:
         self.name = directory
         self.direct = direct
         self._folder = Folder(directory, gid)
         self.root = self._folder.path / f"v{FORMAT}"
         self._gid = gid
+        self._exact_ages = exact_ages
         self._bandwidth = bandwidth
         self._busy_until = 0.0
         self._pacing = threading.Lock()
@@ -93,20 +100,20 @@ class Disk(LocalBackend):
         intact = whole and is_intact(header[:HEADER_BYTES], ref.key, slot[: ref.size])
         return Outcome.OK if intact else Outcome.CORRUPT
 
-    def write(self, refs: list[ChunkRef], pool: memoryview, stored: float = 0.0) -> None:
+    def write(self, refs: list[ChunkRef], pool: memoryview, stored: Sequence[float] = ()) -> None:
         # No fsync: after a power cut, the checksum turns a torn file into a miss.
-        for ref in refs:
+        for ref, date in zip_longest(refs, stored):
             slot = pool[ref.offset : ref.offset + padded(ref.size)]
             self._pace(len(slot))
             self._folder.confirm()
             path = self.path(ref)
             _pages.write[:HEADER_BYTES] = header_for(ref.key, slot[: ref.size])
             try:
-                self._write_file(path, slot, stored)
+                self._write_file(path, slot, date)
             except FileNotFoundError:
                 self._folder.make(self.root)
                 self._folder.make(Path(path).parent)
-                self._write_file(path, slot, stored)
+                self._write_file(path, slot, date)
 
     def delete(self, refs: list[ChunkRef]) -> None:
         self._folder.confirm()
@@ -152,13 +159,13 @@ class Disk(LocalBackend):
     def _scan_subfolder(self, subfolder: str) -> Iterator[StoredChunk]:
         """Writes that a crash cut short are removed."""
         now, path = time.time(), f"{self.root}/{subfolder}"
-        ages: dict[bytes, float] = {}  # the shards of a position are as old as one another
+        ages: dict[bytes, float] = {}  # the shards of a position are mostly as old as one another
         for name in _listing(path):
             match = _NAME.fullmatch(name)
             if match and name.startswith(subfolder):
                 key = bytes.fromhex(match[1])
                 position = key[:HASH_BYTES]
-                if position not in ages:
+                if position not in ages or self._exact_ages:
                     try:
                         ages[position] = max(0, now - os.stat(f"{path}/{name}").st_mtime)
                     except OSError:
@@ -184,7 +191,7 @@ class Disk(LocalBackend):
         _remove_if_empty(subfolder)
         return failures
 
-    def _write_file(self, path: str, slot: memoryview, stored: float) -> None:
+    def _write_file(self, path: str, slot: memoryview, stored: float | None) -> None:
         temporary, flags = f"{path}.tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         try:
             if self._transfer(temporary, flags, _pages.write, slot) < PAGE_BYTES + len(slot):

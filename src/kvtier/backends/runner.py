@@ -47,12 +47,10 @@ class Runner:
         backend = self.backend
         match op:
             case Read() if isinstance(backend, RemoteBackend):
-                op.outcome = unlabelled.read(backend, op.ref, self._pool)
+                op.outcome = unlabelled.read(backend, op, self._pool)
             case Read():
                 op.outcome = backend.read(op.ref, self._pool)
-            case Write() if isinstance(backend, RemoteBackend):
-                backend.write(op.refs, self._pool)
-            case Write() if isinstance(backend, LocalBackend):
+            case Write():
                 self._delete(op)
                 backend.write(op.refs, self._pool, op.stored)
             case Delete():

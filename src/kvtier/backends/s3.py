@@ -6,6 +6,7 @@ import math
 import os
 import re
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from itertools import chain
@@ -20,6 +21,7 @@ from kvtier.backends.aws_keys import ProfileKeys
 from kvtier.backends.base import RemoteBackend
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
 from kvtier.backends.remote import url_options
+from kvtier.core.tiers.ages import SWEEPS_PER_LIMIT
 from kvtier.core.tiers.lower import search_seconds
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
@@ -68,6 +70,9 @@ class S3(RemoteBackend):
             raise UserError(f"Cannot use {self.name!r}: {self.describe(error)}") from None
         _keep_freed_buffers()
         self._max_age = max_age or math.inf
+        # A listing tells only when an object was written. So only chunks that are at most this old
+        # are written, and each is taken to have been so.
+        self._head_start = max(max_age / SWEEPS_PER_LIMIT, min(2.0, max_age / 4)) if max_age else 0
         self._search_seconds = search_seconds(timeout)
         self._lookups = ThreadPoolExecutor(_PARALLEL_REQUESTS, "kvtier-s3-head")
         self._uploads = ThreadPoolExecutor(_PARALLEL_REQUESTS // 4, "kvtier-s3-put")
@@ -118,7 +123,11 @@ class S3(RemoteBackend):
         whole = filled == ref.size
         return Outcome.OK if whole and is_intact(header, ref.key, slot) else Outcome.CORRUPT
 
-    def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
+    def write(self, refs: list[ChunkRef], pool: memoryview, stored: Sequence[float] = ()) -> None:
+        if stored:
+            earliest = time.time() - self._head_start
+            refs = [ref for ref, date in zip(refs, stored, strict=True) if date >= earliest]
+
         def upload(ref: ChunkRef) -> None:
             if self._age(ref.key, ref.tenant) is None:
                 slot = pool[ref.offset : ref.offset + ref.size]
@@ -139,8 +148,8 @@ class S3(RemoteBackend):
     def erase(self, tenant: bytes) -> None:
         self._delete_within(f"{_FOLDER}/{tenant.hex()}")
 
-    def expire(self, max_age: float) -> None:
-        self._delete_within(_FOLDER, before=time.time() - max_age)
+    def expire(self, seconds: float) -> None:
+        self._delete_within(_FOLDER, time.time() + seconds + self._head_start - self._max_age)
 
     def _delete_within(self, folder: str, before: float = math.inf) -> None:
         for page in self.bucket.list(folder, chunk_size=1000):
@@ -153,7 +162,7 @@ class S3(RemoteBackend):
             written = self.bucket.head(path_of(key, tenant))["last_modified"]
         except FileNotFoundError:
             return None
-        age = max(0.0, time.time() - written.timestamp())
+        age = self._head_start + max(0.0, time.time() - written.timestamp())
         return age if age < self._max_age else None
 
 

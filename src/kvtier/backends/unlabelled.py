@@ -3,7 +3,7 @@
 import logging
 
 from kvtier.backends.base import RemoteBackend
-from kvtier.core.tiers.ops import ChunkRef, Outcome, Probe
+from kvtier.core.tiers.ops import ChunkRef, Outcome, Probe, Read
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +16,13 @@ def probe(backend: RemoteBackend, op: Probe) -> dict[bytes, float]:
     return found
 
 
-def read(backend: RemoteBackend, ref: ChunkRef, pool: memoryview) -> Outcome:
-    outcome = _read(backend, ref, pool)
-    if outcome is Outcome.MISSING and ref.tenant:
-        unlabelled = ref._replace(tenant=b"")
+def read(backend: RemoteBackend, op: Read, pool: memoryview) -> Outcome:
+    outcome = _read(backend, op.ref, pool)
+    if outcome is Outcome.MISSING and op.ref.tenant:
+        unlabelled = op.ref._replace(tenant=b"")
         outcome = _read(backend, unlabelled, pool)
         if outcome is Outcome.OK:
-            _rename(backend, unlabelled, ref, pool)
+            _rename(backend, unlabelled, op, pool)
     return outcome
 
 
@@ -33,9 +33,9 @@ def _read(backend: RemoteBackend, ref: ChunkRef, pool: memoryview) -> Outcome:
     return outcome
 
 
-def _rename(backend: RemoteBackend, old: ChunkRef, new: ChunkRef, pool: memoryview) -> None:
+def _rename(backend: RemoteBackend, old: ChunkRef, op: Read, pool: memoryview) -> None:
     try:
-        backend.write([new], pool)
+        backend.write([op.ref], pool, [op.stored] if op.stored else ())
         backend.delete([old])
     except Exception as error:  # a store that is full or read-only still serves it
         log.debug("%r: %r", backend.name, backend.describe(error))

@@ -3,10 +3,11 @@
 import errno
 import re
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, islice, zip_longest
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlencode, urlsplit
 
 import valkey
@@ -23,6 +24,13 @@ from kvtier.settings import without_credentials
 _OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 _SCAN_KEYS = 1000
 _OURS = re.compile(b"([0-9a-f]{%d}:)?[0-9a-f]{%d}" % (2 * TENANT_BYTES, 2 * KEY_BYTES))
+
+
+class _Value(NamedTuple):
+    entry: bytes
+    header: bytes
+    slot: memoryview
+    seconds: int  # until it expires
 
 
 class Valkey(RemoteBackend):
@@ -43,7 +51,7 @@ class Valkey(RemoteBackend):
         netloc = parts.netloc if parts.port else f"{parts.netloc.removesuffix(':')}:6379"
         # The scheme is dropped because it would override our connection class.
         self._url = f"valkey://{netloc}{parts.path}?{urlencode(options)}"
-        self._ttl = max(1, int(min(ttl, max_age)) if max_age else round(ttl))
+        self._ttl = max(1, int(max_age) if max_age else round(ttl))
         self._has_age_limit = max_age is not None
         self._timeout = timeout
         self._connected: Any = None
@@ -77,15 +85,16 @@ class Valkey(RemoteBackend):
             connection.disconnect()  # the rest of the reply is unread
         return self._read_slowly(entry, ref.key, slot)
 
-    def write(self, refs: list[ChunkRef], pool: memoryview) -> None:
+    def write(self, refs: list[ChunkRef], pool: memoryview, stored: Sequence[float] = ()) -> None:
         client = self.client()
-        by_node: dict[Any, list[tuple[bytes, bytes, memoryview]]] = {}
+        by_node: dict[Any, list[_Value]] = {}
         entries = [self.entry(ref.key, ref.tenant) for ref in refs]
-        for ref, entry, age in zip(refs, entries, self._ages(entries), strict=True):
-            if age is None:
+        for ref, entry, age, date in zip_longest(refs, entries, self._ages(entries), stored):
+            life = int(self._ttl - max(0, time.time() - date if date else 0))
+            if age is None and life > 0:
                 slot = pool[ref.offset : ref.offset + ref.size]
                 batch = by_node.setdefault(_node_of(client, entry), [])
-                batch.append((entry, header_for(ref.key, slot), slot))
+                batch.append(_Value(entry, header_for(ref.key, slot), slot, life))
         try:
             for node, batch in by_node.items():
                 self._write_batch(node, batch)
@@ -103,7 +112,7 @@ class Valkey(RemoteBackend):
         for entries in self._scan(f"{tenant.hex()}:"):
             self._unlink(entries)
 
-    def expire(self, max_age: float) -> None:
+    def expire(self, seconds: float) -> None:
         """Only those that were written under a longer limit, or none, would stay too long."""
         for entries in self._scan(""):
             pairs = zip(entries, self._ages(entries), strict=True)
@@ -146,18 +155,18 @@ class Valkey(RemoteBackend):
         slot[:] = value[HEADER_BYTES:]
         return Outcome.OK if is_intact(bytes(value[:HEADER_BYTES]), key, slot) else Outcome.CORRUPT
 
-    def _write_batch(self, node: Any, batch: list[tuple[bytes, bytes, memoryview]]) -> None:
-        ttl = b"%d" % self._ttl
+    def _write_batch(self, node: Any, batch: list[_Value]) -> None:
         with _borrowed(node) as connection:
-            for entry, header, slot in batch:
-                words = b"".join(b"$%d\r\n%b\r\n" % (len(w), w) for w in (b"SETEX", entry, ttl))
+            for entry, header, slot, life in batch:
+                command = (b"SETEX", entry, b"%d" % life)
+                words = b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in command)
                 start = b"*4\r\n%b$%d\r\n%b" % (words, len(header) + len(slot), header)
                 connection.send_packed_command([start, slot, b"\r\n"])
-            for entry, header, slot in batch:
+            for entry, header, slot, life in batch:
                 try:
                     connection.read_response()
                 except AskError:  # MOVED too: the cluster is resharding
-                    self.client().set(entry, header + slot, ex=self._ttl)
+                    self.client().set(entry, header + slot, ex=life)
 
     def _ages(self, entries: list[bytes]) -> list[float | None]:
         """In one round trip; None if it is absent. Without an age limit, asking renews it."""

@@ -3,7 +3,7 @@
 A slot holds its blocks one after another, each as the pages of all its layers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -83,6 +83,16 @@ class Layout:
             return plans[0]
         nothing = Copies(*np.empty((3, 0), np.int64))
         return Copies(*map(np.concatenate, zip(nothing, *plans, strict=True)))
+
+    def gaps(
+        self, chunks: Sequence[ChunkCopy], offsets: Sequence[int]
+    ) -> Iterator[tuple[int, int]]:
+        """The offset and size of each part of these slots that no block is copied to."""
+        for chunk, offset in zip(chunks, offsets, strict=True):
+            if offset != SKIP and SKIP in chunk.blocks:
+                size = self.block_bytes[chunk.group]
+                places = (place for place, block in enumerate(chunk.blocks) if block == SKIP)
+                yield from ((offset + place * size, size) for place in places)
 
     def _plan_group(self, group: int, slots: list[tuple[list[int], int]]) -> Copies:
         addresses, strides, sizes = self._columns[group]

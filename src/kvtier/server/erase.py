@@ -18,15 +18,15 @@ async def erase(node: Node, tenant_id: bytes) -> dict[str, object]:
     cache = node.cache
     index = cache.storage.index
     tenant = index.tenants.get(tenant_id)
-    freed = {"ram": index.ram.shares.used(tenant), "disk": index.disk.shares.used(tenant)}
-    node.set_time()
-    cache.begin_erasure(tenant)
-    try:
+    async with node.erasing:
+        freed = {"ram": index.ram.shares.used(tenant), "disk": index.disk.shares.used(tenant)}
+        node.set_time()
+        cache.begin_erasure(tenant)
         await finish_sweep(node)
+    try:
         # Each tier is erased, whichever of the others fails.
-        problems = await asyncio.gather(
-            _scrub_ram(node), _wait_for_disks(node, tenant), _erase_remote(node, tenant)
-        )
+        problems = await asyncio.gather(_wait_for_disks(node, tenant), _erase_remote(node, tenant))
+        await _scrub_ram(node)  # last, as their reads and writes had slots
     finally:
         node.set_time()
         cache.end_erasure(tenant)
@@ -41,13 +41,12 @@ async def erase(node: Node, tenant_id: bytes) -> dict[str, object]:
     return {"cleared": cleared, "tenant": tenant_id.hex(), "freed_bytes": freed}
 
 
-async def _scrub_ram(node: Node) -> str:
+async def _scrub_ram(node: Node) -> None:
     allocator = node.cache.storage.ram.allocator
     allocator.must_scrub = True  # for what was evicted or cleared before, too
     node.step_soon()
     while allocator.must_scrub:
         await asyncio.sleep(0.005)
-    return ""
 
 
 async def _wait_for_disks(node: Node, tenant: Tenant) -> str:
@@ -59,7 +58,9 @@ async def _wait_for_disks(node: Node, tenant: Tenant) -> str:
     def work_left() -> float:
         if all(is_clean(tier, tenant) for tier in tiers):
             return 0
-        undeleted = sum(tier.deletions.by_tenant[tenant.id] for tier in tiers)
+        undeleted = sum(
+            tier.deletions.by_tenant[tenant.id] + len(tier.deletions.voided) for tier in tiers
+        )
         return undeleted + 1 / (1 + sum(disk.purged for disk in node.disks))
 
     await drain(work_left)
@@ -76,7 +77,9 @@ async def _wait_for_disks(node: Node, tenant: Tenant) -> str:
 def is_clean(tier: DiskTier, tenant: Tenant) -> bool:
     if tier.state is not DiskState.READY or tier.must_purge or tier.is_running(Purge):
         return False
-    return not (tier.deletions.by_tenant[tenant.id] or ops_of(tenant, tier))
+    return not (
+        tier.deletions.by_tenant[tenant.id] or tier.deletions.voided or ops_of(tenant, tier)
+    )
 
 
 async def _erase_remote(node: Node, tenant: Tenant) -> str:

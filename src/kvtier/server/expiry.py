@@ -14,7 +14,7 @@ async def expire_remote(node: Node) -> None:
     while True:
         pause = period
         try:
-            await asyncio.to_thread(remote.expire, limit - period)
+            await asyncio.to_thread(remote.expire, period)
         except Exception as error:
             node.runners[-1].report(remote.describe(error))
             pause = min(period, 10.0)

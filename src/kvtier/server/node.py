@@ -42,6 +42,7 @@ class Node:
         self.started = time.monotonic()
         self.peers: dict[int, Callable[[Message], None]] = {}
         self.last_hang_up: float | None = None
+        self.erasing = asyncio.Lock()  # many sweeps at once would each pay for all the others
         self._loop = asyncio.get_running_loop()
         self._finished: deque[Op] = deque()
         self._inboxes: deque[Callable[[], bool]] = deque()
@@ -187,9 +188,12 @@ class Node:
 
 def _open_disks(settings: Settings, gid: int) -> list[Disk]:
     disks, errors = [], []
+    exact_ages = settings.max_age is not None
     for directory in settings.disk:
         try:
-            disks.append(Disk(directory, settings.disk_direct, settings.disk_bandwidth, gid))
+            disks.append(
+                Disk(directory, settings.disk_direct, settings.disk_bandwidth, gid, exact_ages)
+            )
         except DiskInUseError:
             raise
         except UserError as error:

@@ -12,6 +12,12 @@ from vllm.v1 import kv_cache_interface
 HAS_MANAGER_CONFIGS = hasattr(kv_cache_interface, "ManagerConfig")
 
 
+def params_of(request: Any) -> dict[str, Any]:
+    """A client can put anything there, through `vllm_xargs`."""
+    params = request.kv_transfer_params
+    return params if isinstance(params, dict) else {}
+
+
 def must_compute_all(request: Any) -> bool:
     """Prompt log-probabilities and pooling need every token's output, which KV does not hold."""
     if hasattr(request, "skip_reading_external_kv"):  # from 0.35

@@ -66,7 +66,7 @@ def _is_cacheable(vllm_config: Any, request: Any) -> bool:
         return False
     if not request.mm_features:
         # A client can shift every position with this, as if after media that we cannot see.
-        return not (request.kv_transfer_params or {}).get("mrope_position_delta")
+        return not compat.params_of(request).get("mrope_position_delta")
     # With both of these off, vLLM numbers media instead of hashing them.
     multimodal = vllm_config.model_config.multimodal_config
     keeps_media = multimodal and multimodal.mm_processor_cache_gb

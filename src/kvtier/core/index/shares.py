@@ -14,7 +14,7 @@ from kvtier.core.index.tenants import Tenant
 
 # Among many tenants a share is less than one prompt, and the policy chooses better than size does.
 _LEAST_FLOOD = 1 / 4  # of the tier
-_MOST_TRIED = 256
+_MOST_TRIED = 96
 
 Filter = Callable[[Entry], bool]
 
@@ -38,7 +38,7 @@ class Shares:
         self._quotas = Quotas()
         self._active: OrderedDict[Tenant, None] = OrderedDict()  # the longest quiet first
         self._idle: OrderedDict[Tenant, None] = OrderedDict()
-        self._large: dict[Tenant, None] = {}
+        self._by_size: dict[int, dict[Tenant, None]] = {}  # by the bit length of what they use
 
     @property
     def share(self) -> float:
@@ -54,7 +54,7 @@ class Shares:
         self.capacity, self._quotas = capacity, quotas
         for tenant, usage in self.usages.items():
             usage.quota = self.quota(tenant)
-            self._file(tenant, usage)
+            self._check_quota(tenant, usage)
 
     def charge(self, tenant: Tenant, size: int) -> None:
         """A negative size gives it back."""
@@ -62,9 +62,10 @@ class Shares:
         if usage is None:
             usage = self.usages[tenant] = Usage(self._ranking.part(), self.quota(tenant))
             self._active[tenant] = None
+        self._resize(tenant, usage.used.bit_length(), (usage.used + size).bit_length())
         usage.used += size
         self.total += size
-        self._file(tenant, usage)
+        self._check_quota(tenant, usage)
         if not usage.used:
             del self.usages[tenant]
             self._active.pop(tenant, None)
@@ -94,7 +95,7 @@ class Shares:
             if own is not None:
                 return own
         if len(self.usages) > 1:
-            victim = self._fair_victim(now, asker, evictable)
+            victim = self._fair_victim(now, evictable)
             if victim is not None or (self.is_past_share(asker) and not may_pass):
                 return victim
         return self._ranking.worst(now, evictable)
@@ -105,32 +106,49 @@ class Shares:
     def is_past_share(self, tenant: Tenant) -> bool:
         return len(self.usages) > 1 and self.used(tenant) >= self.share
 
-    def _fair_victim(self, now: float, asker: Tenant, evictable: Filter) -> Entry | None:
-        share = self.share
-        floods = sorted((each for each in self._large if self.used(each) > share), key=self.used)
-        for tenant in (*itertools.islice(self._idle, 2), *reversed(floods)):
-            victim = self.worst_of(tenant, now, evictable)
-            if victim is not None:
-                return victim
+    def protects(self, tenant: Tenant) -> bool:
+        """A share that cannot hold one of its tenant's prompts would only keep useless heads."""
+        if len(self.usages) < 2 or tenant in self._idle:
+            return False
+        return self.used(tenant) < self.share and tenant.prompt_bytes <= self.share
+
+    def _fair_victim(self, now: float, evictable: Filter) -> Entry | None:
+        floods = self._larger_than(max(self.share, self.capacity * _LEAST_FLOOD))
+        victim = self._first_worst([*itertools.islice(self._idle, 2), *floods], now, evictable)
+        if victim is not None:
+            return victim
 
         def is_fair(tail: Entry) -> bool:
-            # A share that cannot hold one of its tenant's prompts would only keep useless heads.
-            tenant = tail.tenant
-            is_past = max(self.used(tenant), tenant.prompt_bytes) > share or tenant in self._idle
-            return is_past and evictable(tail)
+            return not self.protects(tail.tenant) and evictable(tail)
 
         tries = itertools.count()
         victim = self._ranking.worst(now, lambda tail: next(tries) > _MOST_TRIED or is_fair(tail))
         if victim is not None and is_fair(victim):
             return victim
-        return self.worst_of(asker, now, evictable) if self.is_past_share(asker) else None
+        return self._first_worst(self._larger_than(self.share), now, evictable)
 
-    def _file(self, tenant: Tenant, usage: Usage) -> None:
+    def _first_worst(self, tenants: list[Tenant], now: float, evictable: Filter) -> Entry | None:
+        return next(filter(None, (self.worst_of(each, now, evictable) for each in tenants)), None)
+
+    def _larger_than(self, size: float) -> list[Tenant]:
+        """Some of the largest, the very largest first."""
+        lengths = sorted((n for n in self._by_size if n >= int(size).bit_length()), reverse=True)
+        largest = itertools.chain.from_iterable(self._by_size[length] for length in lengths)
+        tenants = [
+            each for each in itertools.islice(largest, _MOST_TRIED) if self.used(each) > size
+        ]
+        return sorted(tenants, key=self.used, reverse=True)
+
+    def _resize(self, tenant: Tenant, old_length: int, new_length: int) -> None:
+        if old_length == new_length:
+            return
+        if old_length:
+            del self._by_size[old_length][tenant]
+        if new_length:
+            self._by_size.setdefault(new_length, {})[tenant] = None
+
+    def _check_quota(self, tenant: Tenant, usage: Usage) -> None:
         if usage.used > usage.quota:
             self.over_quota[tenant] = None
         else:
             self.over_quota.pop(tenant, None)
-        if usage.used > self.capacity * _LEAST_FLOOD:
-            self._large[tenant] = None
-        else:
-            self._large.pop(tenant, None)

@@ -15,7 +15,8 @@ class Deletions:
         self._keys: Counter[bytes] = Counter()  # queued, or being deleted
         self.by_tenant: Counter[bytes] = Counter()  # likewise
         self._retry_at = 0.0
-        self.voided: set[bytes] = set()  # of those, the files of writes that a clear overtook
+        # Of those, what a clear has to wait for: writes that it overtook, and a tenant's old files.
+        self.voided: set[bytes] = set()
 
     def __len__(self) -> int:
         return len(self._keys)

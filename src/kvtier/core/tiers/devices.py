@@ -16,6 +16,7 @@ _REMEMBERED_LOOKUPS = 200
 class Copy(NamedTuple):
     engine: str
     visit: Visit  # its entry may be gone by the time that it is written back
+    stored: float = 0.0  # likewise
 
 
 class Devices:
@@ -27,8 +28,9 @@ class Devices:
 
     def add(self, prefix_hashes: Iterable[bytes], copy: Copy) -> None:
         for prefix_hash in prefix_hashes:
-            self.copies[prefix_hash] = copy
-            entry = self._index.get(prefix_hash)
+            entry, earlier = self._index.get(prefix_hash), self.copies.get(prefix_hash, copy)
+            stored = entry.stored if entry is not None and entry.ram else earlier.stored
+            self.copies[prefix_hash] = copy._replace(stored=stored) if stored else copy
             if entry is not None and entry.ram:
                 self._duplicates[entry] = None
                 self._duplicates.move_to_end(entry)

@@ -193,8 +193,8 @@ class DiskTier(LowerTier):
                 self.queue.remove(chunk)
                 continue
             ref, pin = self._begin_write(chunk)
-            evicted, stored = self.deletions.take(now), chunk.entry.stored
-            self._start(Write([ref], [pin], stored, evicted=evicted, tier=self.number, started=now))
+            evicted = self.deletions.take(now)
+            self._start(Write([ref], [pin], evicted=evicted, tier=self.number, started=now))
 
     # Results.
 

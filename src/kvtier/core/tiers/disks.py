@@ -143,7 +143,10 @@ class Disks:
             return
         for bit in bits(mask) if delete else ():
             disk = self.tiers[entry.file(bit).disk]
-            disk.deletions.add(disk.ref(Chunk(entry, bit)))
+            ref = disk.ref(Chunk(entry, bit))
+            disk.deletions.add(ref)
+            if ref.tenant != entry.tenant.id:
+                disk.deletions.voided.add(ref.key)
         self._index.remove_from_disk(entry, mask, reason)
 
     def forget(self, disk: DiskTier) -> None:

@@ -126,7 +126,8 @@ class LowerTier(IndexListener, ABC):
         pin = self._ram.begin_fill(self, chunk, SlotState.READING, now)
         if pin is None:
             return False
-        op = Read(self.ref(chunk, slot_of(pin).offset), pin, tier=self.number, started=now)
+        ref = self.ref(chunk, slot_of(pin).offset)
+        op = Read(ref, pin, chunk.entry.stored, tier=self.number, started=now)
         if only_to_measure:
             self.void(op, Reason.LATE)
         self._start(op)
@@ -218,6 +219,8 @@ class LowerTier(IndexListener, ABC):
             self.reads.start(op.started)
         elif isinstance(op, Write):
             self.writes.start(op.started)
+            if self._ages.limit is not None:
+                op.stored = [pin.entries[0].stored for pin in op.pins]
         self._effects.submit(op)
 
     def _stop_meter(self, op: Op, now: float, succeeded: bool) -> None:

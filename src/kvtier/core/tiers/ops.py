@@ -48,6 +48,7 @@ class Op(Struct, eq=False, kw_only=True):
 class Read(Op):
     ref: ChunkRef
     pin: Hold
+    stored: float = 0.0  # as for a write
 
 
 class Delete(Op, kw_only=True):
@@ -60,7 +61,7 @@ class Write(Delete):
 
     refs: list[ChunkRef]
     pins: list[Hold]
-    stored: float = 0.0  # the Unix time that a file is dated, if not now
+    stored: list[float] = []  # under an age limit, the Unix time from which each one counts
 
 
 class Probe(Op):

@@ -58,6 +58,8 @@ class Ram:
         if slot is None:
             return None
         slot.state = state
+        if slot.size > chunk.shard.size:  # a disk gets the padding too, which was another's
+            self._effects.zero(slot.offset + chunk.shard.size, slot.size - chunk.shard.size)
         pin = self._holds.pin(owner, chunk, slot)
         self.fills.setdefault(chunk.entry, []).append(pin)
         return pin
@@ -140,11 +142,15 @@ class Ram:
         self, wanted: Entry, now: float, store: Hold | None, is_awaited: bool
     ) -> Entry | None:
         index, asker = self._index, wanted.tenant
-        victim = self.devices.victim(wanted.visit, self._is_written)
+        victim = self.devices.victim(wanted.visit, self._can_leave_to_device)
         victim = victim or index.ram.victim(now, asker, may_pass=is_awaited)
         if victim is None and not is_awaited and index.ram.shares.is_past_share(asker):
             return index.last_resort.harmless_victim()
         return victim or index.last_resort.victim(store)
+
+    def _can_leave_to_device(self, entry: Entry) -> bool:
+        """A device has no shares, and a flood can evict from it faster than it is written back."""
+        return self._is_written(entry) and not self._index.ram.shares.protects(entry.tenant)
 
     def _evict(self, victim: Entry) -> None:
         self.evictions += victim.idle.bit_count()

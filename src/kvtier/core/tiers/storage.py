@@ -108,10 +108,7 @@ class Storage:
     def finish(self, op: Op, now: float) -> None:
         self.lower[op.tier].finish(op, now)
         if isinstance(op, Read) and op.outcome is Outcome.OK and not op.void:
-            chunk = chunk_of(op.pin)
-            self.disks.write_behind(chunk, now)
-            if self.remote and self.ages.limit is None:  # it would be as good as new there
-                self.remote.write_behind(chunk.entry, chunk.bit, now)
+            self.write_behind(chunk_of(op.pin), now)
 
     def expire(self, now: float) -> None:
         for tier in self.lower:

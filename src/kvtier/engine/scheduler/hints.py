@@ -105,7 +105,9 @@ class Hints:
         action = self._read(
             name, {"lease_id": payload} if isinstance(payload, str) else payload, kind
         )
-        if action is not None:
+        if action is not None and not action.lease_id.isprintable():
+            self._note(f"{name}: the lease_id has characters that do not print")
+        elif action is not None:
             self.actions.append(action)
 
     def _read(self, name: str, value: object, kind: Any) -> Any:

@@ -1,5 +1,6 @@
 """A thread that asks the server for slots, and has them copied in one direction."""
 
+import ctypes
 import logging
 import math
 import os
@@ -16,7 +17,7 @@ from kvtier import protocol
 from kvtier.engine.copiers.base import Fence
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.layout import Layout
-from kvtier.engine.transfer import ChunkCopy, Transfer
+from kvtier.engine.transfer import ChunkCopy, Store, Transfer
 from kvtier.engine.worker.pool import MappedPool, MappingError, Pools
 from kvtier.protocol.client import RETRY_SECONDS, Client, Lost, wait_for
 from kvtier.protocol.wire import Wire
@@ -189,6 +190,9 @@ class Lane:
         batches = self._copier.submit(copies, job.fence, pool)
         self._flights.append(_Flight(job, chunks, batches))
         job.granted += len(chunks)
+        if isinstance(job.transfer, Store):  # or the chunk would carry another tenant's KV along
+            for offset, size in self._layout.gaps(chunks, offsets):
+                ctypes.memset(pool.address + offset, 0, size)
         for batch in batches:
             batch.add_done_callback(self._wake)
 

@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from kvtier.backends.base import RemoteBackend
+from kvtier.backends.base import Backend
 from kvtier.backends.disk import Disk
 from kvtier.backends.remote import open_remote
 from kvtier.core.tiers.disk import DiskTier
@@ -100,7 +100,7 @@ def _blobs(count: int) -> list[ChunkRef]:
     ]
 
 
-def _read_speed(backend: Disk | RemoteBackend, refs: list[ChunkRef]) -> float:
+def _read_speed(backend: Backend, refs: list[ChunkRef]) -> float:
     pool, data = memoryview(mmap.mmap(-1, len(refs) * _CHUNK_BYTES)), os.urandom(_CHUNK_BYTES)
     for ref in refs:
         pool[ref.offset : ref.offset + ref.size] = data
@@ -130,7 +130,7 @@ def _held_bytes(directory: str) -> int:
     return total
 
 
-def _evicts(backend: RemoteBackend) -> bool:
+def _evicts(backend: Backend) -> bool:
     from kvtier.backends.valkey import Valkey
 
     assert isinstance(backend, Valkey)

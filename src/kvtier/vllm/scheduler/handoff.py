@@ -5,17 +5,18 @@ import re
 from typing import Any
 
 from kvtier.engine.scheduler.state import Handoff, HandoffRole, RequestState, TailStatus
+from kvtier.vllm import compat
 
 _KEY = "kvtier_handoff"
 _NAME = re.compile("[0-9a-f]{32}")
 
 
 def is_decoder(request: Any) -> bool:
-    return bool((request.kv_transfer_params or {}).get("do_remote_prefill"))
+    return bool(compat.params_of(request).get("do_remote_prefill"))
 
 
 def of_request(request: Any, end: int) -> Handoff:
-    params = request.kv_transfer_params or {}
+    params = compat.params_of(request)
     if end < 1 or request.prompt_embeds is not None:
         return Handoff()
     if params.get("do_remote_decode"):

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from kvtier.engine.scheduler.hints import Hints
+from kvtier.vllm import compat
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ class HintReader:
 
     def read(self, request: Any) -> Hints:
         hints = Hints()
-        hints.read_params(request.kv_transfer_params or {})
+        hints.read_params(compat.params_of(request))
         hints.read_envelope(request.kv_hints)
         if request.sampling_params is not None:  # P/D routers replace kv_transfer_params
             hints.read_store(request.sampling_params.extra_args or {}, "kvtier_store")
@@ -31,8 +32,6 @@ class HintReader:
 def params_for_caller(hints: Hints, request: Any) -> dict[str, Any]:
     """A prefiller's go on to its decoder, which must keep to the same opt-out."""
     params: dict[str, Any] = {"kvtier_errors": hints.problems} if hints.problems else {}
-    if hints.store_tokens < sys.maxsize and (request.kv_transfer_params or {}).get(
-        "do_remote_decode"
-    ):
+    if hints.store_tokens < sys.maxsize and compat.params_of(request).get("do_remote_decode"):
         params["max_offload_tokens"] = hints.store_tokens
     return params

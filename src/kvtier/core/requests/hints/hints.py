@@ -29,7 +29,7 @@ class Hints:
                 is_known = self.retentions.release(tenant, hint.name)
                 self._stats.hints["released" if is_known else "unknown"] += 1
             case protocol.Warm():
-                is_known = self.warming.warm(tenant, hint.name, now + hint.delay)
+                is_known = self.warming.warm(engine, tenant, hint.name, now + hint.delay)
                 self._stats.hints["warmed" if is_known else "unknown"] += 1
 
     def tick(self, now: float) -> None:

@@ -46,6 +46,7 @@ class Retentions:
         self.size = 0  # of all that is held
         self._positions = 0
         self._all: OrderedDict[tuple[Tenant, str], Retention] = OrderedDict()
+        self._held: OrderedDict[Retention, _Account] = OrderedDict()  # oldest first
 
     def get(self, tenant: Tenant, name: str) -> Retention | None:
         return self._all.get((tenant, name))
@@ -89,10 +90,12 @@ class Retentions:
         while tenant in accounts and accounts[tenant].size > self._budget(tenant):
             self._cut_short(accounts[tenant])
         while self.size > self._storage.index.ram.capacity * _PART_OF_SHARE:
-            self._cut_short(max(accounts.values(), key=lambda account: account.size))
+            self._cut_short(next(iter(self._held.values())))
         while self._positions > _MOST_POSITIONS:
-            most = max(accounts, key=lambda each: len(accounts[each].named))
-            self.release(most, next(iter(accounts[most].named)))
+            ours = accounts.get(tenant)
+            is_greedy = ours is not None and len(ours.named) > len(self._all) / len(accounts)
+            giver = tenant if is_greedy else next(iter(self._all))[0]
+            self.release(giver, next(iter(accounts[giver].named)))
 
     def tick(self, now: float) -> None:
         """They take turns at being checked."""
@@ -124,7 +127,7 @@ class Retentions:
         leaves = [shape.windows_of(positions[at]) for at in windows]
         retention.hold, retention.size = self._storage.holds.keep(self, positions + leaves), size
         account = self.accounts[tenant]
-        account.held[retention] = None
+        account.held[retention], self._held[retention] = None, account
         account.size += size
         self.size += size
 
@@ -135,7 +138,7 @@ class Retentions:
     def _let_go(self, account: _Account, retention: Retention) -> None:
         if retention.hold is not None:
             self._storage.holds.release(retention.hold)
-            del account.held[retention]
+            del account.held[retention], self._held[retention]
             account.size -= retention.size
             self.size -= retention.size
             retention.hold = None

@@ -2,6 +2,7 @@
 
 from kvtier.core.eviction.base import Visit
 from kvtier.core.index.tenants import Tenant
+from kvtier.core.requests.engine import Engine
 from kvtier.core.requests.hints.retention import Retentions
 from kvtier.core.requests.lookups import Lookups
 from kvtier.core.requests.order import Urgency
@@ -23,17 +24,17 @@ class Warming:
         self, retentions: Retentions, lookups: Lookups, planner: Planner, stats: Stats
     ) -> None:
         self.running: list[Ticket] = []
-        self._due: dict[tuple[Tenant, str], float] = {}
+        self._due: dict[tuple[Tenant, str], tuple[float, Engine]] = {}  # when, and who asked
         self._retentions = retentions
         self._lookups = lookups
         self._planner = planner
         self._stats = stats
 
-    def warm(self, tenant: Tenant, name: str, when: float) -> bool:
+    def warm(self, engine: Engine, tenant: Tenant, name: str, when: float) -> bool:
         """False if there is no such name."""
         is_known = self._retentions.get(tenant, name) is not None
         if is_known:
-            self._due[tenant, name] = when
+            self._due[tenant, name] = when, engine
         return is_known
 
     def tick(self, now: float) -> None:
@@ -45,19 +46,20 @@ class Warming:
             if len(self.running) == _AT_ONCE:
                 return
             key = next(iter(self._due))
-            when = self._due.pop(key)
+            when, engine = self._due.pop(key)
             if when <= now:
-                self._begin(*key, now)
+                self._begin(engine, *key, now)
             elif self._retentions.get(*key):
-                self._due[key] = when
+                self._due[key] = when, engine
 
-    def _begin(self, tenant: Tenant, name: str, now: float) -> None:
+    def _begin(self, asker: Engine, tenant: Tenant, name: str, now: float) -> None:
         retention = self._retentions.get(tenant, name)
-        if retention is None or retention.engine.shape is None:
+        engine = retention.engine if retention and retention.engine.shape else asker  # a restart
+        if retention is None or engine.shape is None:
             return
         lookup = Lookup(0, retention.prefix_hashes, tenant=tenant.id)
         order = self._planner.order(Urgency.EXPECTED)
-        ticket = Ticket(retention.engine, tenant, lookup, order, now)
+        ticket = Ticket(engine, tenant, lookup, order, now)
         ticket.peer, ticket.visit = _NOBODY, Visit(now)  # with a visit, the policy learns nothing
         self._lookups.look_up(ticket, now)
         self.running.append(ticket)

@@ -19,6 +19,7 @@ _TAKE_OVER_SECONDS = 0.25
 class StoreJob(Job):
     clears: int = 0  # of RAM, before it began
     arrived: float = 0.0  # its request, in Unix time
+    is_write_back: bool = False
     is_outdated: bool = False  # it was ordered from an earlier server, or is from before a clear
     transient: frozenset[Entry] = frozenset()
     pinned_since: float = 0.0  # when the oldest of its present slots was granted, at the latest
@@ -39,6 +40,7 @@ class StoreGrants:
     def begin(self, job: StoreJob, request: protocol.Store, now: float) -> None:
         ages = self._storage.ages
         job.clears, job.arrived = self.clears, request.arrived or ages.unix_time
+        job.is_write_back = request.is_write_back
         was_cleared = request.is_write_back and job.arrived < self._cleared_at
         job.is_outdated = was_cleared or 0 < request.ordered < ages.began
         chunks = list(zip(job.steps.entries, request.chunks, strict=False))
@@ -89,7 +91,7 @@ class StoreGrants:
         slot_of(pin).must_scrub = refusal is not None
         if copied and not refusal and slot_of(pin).state is SlotState.STORING:
             self._storage.index.catch_up(chunk.entry)
-            self._storage.ages.date(chunk.entry, job.arrived)
+            self._storage.ages.date(chunk.entry, self._date(job, chunk.entry))
             ram.finish_fill(pin)
             if chunk.entry not in self._trails.unsettled:
                 self._storage.write_behind(chunk, now, transient=chunk.entry in job.transient)
@@ -101,7 +103,14 @@ class StoreGrants:
             return Reason.CLEARED
         if entry.tenant.erasures or job.arrived <= entry.tenant.erased_at:
             return Reason.CLEARED
-        return Reason.TOO_OLD if job.arrived < self._storage.ages.cutoff else None
+        return Reason.TOO_OLD if self._date(job, entry) < self._storage.ages.cutoff else None
+
+    def _date(self, job: StoreJob, entry: Entry) -> float:
+        """What comes back from a device is as old as it was when RAM gave it up."""
+        copy = (
+            self._storage.ram.devices.copies.get(entry.prefix_hash) if job.is_write_back else None
+        )
+        return (copy and copy.stored) or job.arrived
 
     def _room_is_coming(self) -> bool:
         storage = self._storage
