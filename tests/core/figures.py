@@ -1,5 +1,6 @@
 """Prints the figures of docs/eviction.md: python -m tests.core.figures [TRACE ...]"""
 
+import heapq
 import random
 import statistics
 import sys
@@ -7,10 +8,12 @@ import time
 import tracemalloc
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kvtier.core.eviction import Lru, Reuse
 from kvtier.core.eviction.base import Ranked, Visit
 from kvtier.core.stats.sizing import Sizing
-from kvtier.tools.simulate.replay import replay
+from kvtier.tools.simulate.replay import Replay, replay
 from kvtier.tools.simulate.trace import Request, read_trace
 from tests.core import traffic
 
@@ -18,6 +21,28 @@ from tests.core import traffic
 class NeverPromotes(Reuse):
     def expected(self, now):
         return iter(())
+
+
+class EndsLate(Replay):
+    """A request ends once its output is generated, as in a server."""
+
+    TOKENS_PER_SECOND = 50
+
+    def __init__(self, policy, ram_tokens):
+        super().__init__(policy, ram_tokens)
+        self._running = []
+
+    def rate(self, requests):
+        for request in requests:
+            while self._running and self._running[0][0] <= request.time:
+                now, _, ended, visit = heapq.heappop(self._running)
+                super()._end(ended, visit, now)
+            self.serve(request)
+        return self.hits.rate
+
+    def _end(self, request, visit, now):
+        end = now + request.output_tokens / self.TOKENS_PER_SECOND
+        heapq.heappush(self._running, (end, now, request, visit))
 
 
 class Sizer(Sizing):
@@ -30,6 +55,7 @@ class Sizer(Sizing):
     def observe(self, keys, chunk_bytes, chunk_tokens, prompt_tokens, now):
         visit = self.policy.visit(keys, chunk_bytes, now)
         super().observe(keys, chunk_bytes, chunk_tokens, prompt_tokens, visit)
+        return visit
 
 
 def generated() -> None:
@@ -53,13 +79,20 @@ def sizing(name: str, requests: list[Request], ram: int) -> None:
     estimator = Sizer(Reuse, ram, 8 * ram)
     for request in requests:
         size = request.block_tokens
-        estimator.observe(request.keys, size, size, request.prompt_tokens, request.time)
+        visit = estimator.observe(request.keys, size, size, request.prompt_tokens, request.time)
+        estimator.policy.end(visit, request.output_tokens, request.stop, request.time)
     error = max(
         abs(rate - replay(requests, Reuse(), int(size * float(factor[:-1]))).rate)
         for size, rates in zip((ram, 8 * ram), estimator.estimates().values(), strict=True)
         for factor, rate in rates.items()
     )
     print(f"{name}: sizing is off by at most {100 * error:.1f} points")
+
+
+def endings(name: str, requests: list[Request], ram: int) -> None:
+    late = EndsLate(Reuse(), ram).rate(requests)
+    no_stop = replay([replace(request, stop="") for request in requests], Reuse(), ram).rate
+    print(f"{name}, {ram:,} tokens: {late:.1%} with late ends, {no_stop:.1%} without stop")
 
 
 def microseconds(call) -> str:
@@ -79,12 +112,15 @@ def costs(ram: int, disk: int) -> None:
     for _ in range(ram):
         ranking.add(Ranked(rng.randbytes(16), Visit(1000 * rng.random())))
 
+    def learn(now):
+        policy.end(policy.visit(chains[now], 1, now), rng.randrange(2000), "end_turn", now)
+
     def size(now):
         estimator.observe(chains[now], 1, 1, 500, Visit(now))
 
     print(
         f"{ram:,} + {disk:,} chunks:",
-        f"visit {microseconds(lambda now: policy.visit(chains[now], 1, now))},",
+        f"learning {microseconds(learn)},",
         f"sizing {microseconds(size)},",
         f"victim {microseconds(lambda now: ranking.discard(ranking.worst(1000 + now, bool)))}",
     )
@@ -97,7 +133,9 @@ def memory(ram: int, disk: int) -> None:
     policy.ranking(ram), policy.ranking(disk)
     for now in range(22_000):  # enough to fill the history
         keys = [rng.randbytes(24) for _ in range(16)]
-        estimator.observe(keys, 1, 1, 16, policy.visit(keys, 1, now / 3))
+        visit = policy.visit(keys, 1, now / 3)
+        estimator.observe(keys, 1, 1, 16, visit)
+        policy.end(visit, rng.randrange(2000), "end_turn", now / 3)
     print(f"{ram:,} + {disk:,} chunks: {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB")
 
 
@@ -108,6 +146,9 @@ if __name__ == "__main__":
         trace = read_trace(path)
         promotion(path.stem, trace, 1_024_000)
         sizing(path.stem, trace, 1_024_000)
+        if any(request.stop for request in trace):
+            endings(path.stem, trace, 1_024_000)
+            endings(path.stem, trace, 2_048_000)
     costs(1_300, 13_000)
     costs(100_000, 1_000_000)
     memory(100_000, 1_000_000)

@@ -4,16 +4,19 @@ import tracemalloc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from kvtier.core.eviction import POLICIES
+from kvtier.core.eviction import POLICIES, traits
 from kvtier.core.eviction.base import Ranked, Visit
 from kvtier.core.eviction.curve import STAGE_ENDS, Curve, stage_of
 from kvtier.core.eviction.history import History
 from kvtier.core.eviction.lru import Lru
+from kvtier.core.eviction.model import Model
+from kvtier.core.eviction.outlook import Outlook
 from kvtier.core.eviction.reuse import Reuse
 from kvtier.tools.simulate.replay import Hits, Replay, replay
 from tests.core import traffic
-from tests.core.figures import NeverPromotes
+from tests.core.figures import EndsLate, NeverPromotes
 
 HALF_OF_CYCLE = 1200  # chunks
 
@@ -99,6 +102,71 @@ def test_reuse_follows_a_change_of_traffic():
     assert cache.hits.rate > 0.4
 
 
+@pytest.mark.parametrize("fact", ["stop", "output", "gaps"])
+@pytest.mark.parametrize("late", [False, True], ids=["ends at once", "ends late"])
+def test_each_fact_of_an_agents_turn_is_learned_from(fact, late, monkeypatch):
+    def rate(requests):
+        return (
+            EndsLate(Reuse(), 300).rate(requests) if late else replay(requests, Reuse(), 300).rate
+        )
+
+    requests = traffic.agents(2000, fact)
+    knowing = rate(requests)
+    if fact == "gaps":
+        monkeypatch.setattr(traits, "of_gaps", lambda past: [])
+    hidden = {"stop": {"stop": ""}, "output": {"output_tokens": 0}, "gaps": {}}[fact]
+    blind = rate([replace(request, **hidden) for request in requests])
+    assert knowing > 1.1 * blind
+
+
+def after_brief_turns(ends):
+    """A policy whose prompts all return within 10 s, or never. Gives one that is 100 s old."""
+    policy = Reuse()
+    for now in range(1000):
+        visit = policy.visit(traffic.chain((now % 5, now // 50), 8), 1, now)
+        if ends(now):
+            policy.end(visit, 10, "tool_use", now + 0.5)
+        if now == 900:
+            old = policy.visit(traffic.chain("old", 8), 1, now)
+    return policy, old
+
+
+def test_a_request_that_runs_for_long_is_kept_until_it_ends():
+    policy, running = after_brief_turns(ends=lambda now: True)
+    ranking, chunk = policy.ranking(1000), Ranked(b"running", running)
+    idle = Ranked(b"idle", Visit(970))
+    ranking.add(chunk), ranking.add(idle)
+    assert ranking.worst(1000) is idle
+    assert policy.worth(running, 1000) > 0.8
+    policy.end(running, 5000, "end_turn", 1000)
+    assert policy.worth(running, 1000) < 0.5
+
+
+@pytest.mark.parametrize("ends", [lambda now: False, lambda now: now % 2], ids=["all", "half"])
+def test_requests_whose_ends_are_lost_do_not_run_for_ever(ends):
+    policy, old = after_brief_turns(ends)
+    assert policy.worth(old, 1000) < 0.5
+
+
+def test_an_end_may_come_twice_or_late_or_for_any_visit():
+    policy = Reuse()
+    first = policy.visit(traffic.chain("a", 4), 1, 0)
+    policy.visit(traffic.chain("a", 5), 1, 1)
+    policy.visit(traffic.chain("b", 5), 1, 1e6)
+    for visit in (first, first, Visit(0), policy.visit([], 1, 1e6)):
+        policy.end(visit, 2**48, "abort", 1e6)
+        assert 0 <= policy.worth(visit, 1e6) <= 1
+
+
+def test_visits_that_are_forgotten_share_a_few_outlooks():
+    model, visits = Model(), []
+    history = History(model)
+    for request in traffic.agents(1000, "output"):
+        visits.append(history.visit(request.keys, request.time, limit=100))
+        model.end(visits[-1], request.output_tokens, request.stop, request.time)
+    assert len({visit.outlook for visit in visits[:500]}) < 30
+
+
 def test_a_policy_that_learns_wrongly_falls_back_to_lru():
     requests = traffic.zipf(2000)
     lru_rate = replay(requests, Lru(), 600).rate
@@ -106,14 +174,15 @@ def test_a_policy_that_learns_wrongly_falls_back_to_lru():
 
 
 def test_prompts_that_are_still_to_return_do_not_make_the_oldest_age_look_certain():
-    history, stage = History(), stage_of(100)
+    model = Model()
+    history, stage = History(model), stage_of(100)
     start, end = STAGE_ENDS[stage - 1 : stage + 1]
     for now in range(int(end) - 1):  # nobody has lived through the stage yet
         history.visit(traffic.chain(now, 4), now, 1000)
         if now > start + 1 and now % 10 == 0:
             history.visit(traffic.chain(now - int(start) - 1, 4), now, 1000)
-    history.pooled.refit()
-    assert 0.05 < history.pooled.hazard[stage] < 0.3
+    model.pooled.refit()
+    assert 0.05 < model.pooled.hazard[stage] < 0.3
 
 
 def test_promotion_turns_disk_hits_into_ram_hits():
@@ -160,10 +229,11 @@ def test_a_chunk_gains_value_as_its_usual_return_nears():
     curve.reached[: usual + 1] = [1000.0] * (usual + 1)
     curve.reused[usual] = 1000.0
     curve.refit()
+    density = list(Outlook(curve, (), 0).density)
     wait = (STAGE_ENDS[usual - 1] + STAGE_ENDS[usual]) / 2
-    assert curve.density[0] == pytest.approx(1 / wait, rel=0.01)
-    assert curve.density[: usual + 1] == sorted(curve.density[: usual + 1])
-    assert curve.density[usual + 1] < curve.density[0] / 10
+    assert density[0] == pytest.approx(1 / wait, rel=0.01)
+    assert density[: usual + 1] == sorted(density[: usual + 1])
+    assert density[usual + 1] < density[0] / 10
 
 
 def test_requests_without_a_whole_chunk_and_repeated_keys_are_served():
@@ -174,7 +244,7 @@ def test_requests_without_a_whole_chunk_and_repeated_keys_are_served():
 
 
 def test_history_is_bounded():
-    history, rng = History(), random.Random(0)
+    history, rng = History(Model()), random.Random(0)
     for step in range(1000):
         history.visit([rng.randbytes(24) for _ in range(40)], step, limit=50)
     assert sum(map(len, history._stages)) == 50

@@ -1,5 +1,6 @@
 """Seeded traffic for the tests of the policies. A block is one token, so sizes count chunks."""
 
+import heapq
 import random
 from collections.abc import Iterable
 from functools import lru_cache
@@ -64,6 +65,28 @@ def cycling(seconds: int, period: float = 15, length: int = 85) -> list[Request]
         requests.append(
             request(time, chain("system", 4) + chain(user, length - 6 + turns[seat] // 3))
         )
+    return requests
+
+
+def agents(count: int, telling: str, seed: int = 0) -> list[Request]:
+    """60 sessions of growing prompts. Only one fact tells a short gap from a long one.
+
+    That is `telling`: "stop", "output", or "gaps", which are then alike for ten turns in a row.
+    """
+    rng, requests = random.Random(seed), []
+    seats = [(60 * rng.random(), seat, 0) for seat in range(60)]  # the next turn of each session
+    heapq.heapify(seats)
+    for _ in range(count):
+        time, session, turn = heapq.heappop(seats)
+        coin = random.Random(f"{session}/{(session + turn) // 10}") if telling == "gaps" else rng
+        slow = coin.random() < 0.5
+        output = rng.choice([2000, 4000] if slow and telling == "output" else [50, 100])
+        stop = ("end_turn" if slow else "tool_use") if telling == "stop" else ""
+        keys = chain(("agent", session), 40)[: 16 + turn // 2]
+        requests.append(Request(time, len(keys), 1, keys, output, stop))
+        time += 3 + output / 50 + rng.expovariate(1 / (120 if slow else 15))
+        going_on = turn < 40
+        heapq.heappush(seats, (time, session, turn + 1) if going_on else (time, session + 60, 0))
     return requests
 
 

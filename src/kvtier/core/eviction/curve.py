@@ -1,118 +1,118 @@
-"""When chunks come back: the chance of reuse by age, and what keeping a chunk is worth."""
+"""When chunks come back: the chance of reuse by age, and how a trait of a request changes it."""
 
-from __future__ import annotations
-
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import mul, sub
 
 # Ages fall into stages, three to each doubling, from 3 ms to a day and a half.
 STAGES = 77
 STAGE_ENDS = [0.003125 * 2 ** (stage / 3) for stage in range(STAGES)]
-_WIDTHS = [end - start for start, end in zip([0.0, *STAGE_ENDS], STAGE_ENDS, strict=False)]
+_STAGE_STARTS = [0.0, *STAGE_ENDS[:-1]]
+STAGE_WIDTHS = list(map(sub, STAGE_ENDS, _STAGE_STARTS))
 _STAGE_EDGES = STAGE_ENDS[:-1]  # the last stage also takes every greater age
 
+# A stage remembers this many visits or this many returns. Older evidence fades.
+_MOST_VISITS = 3000
+_MOST_RETURNS = 250
 # The same chance in every stage makes older chunks worth less, so a cold policy acts as LRU.
 _COLD_HAZARD = 0.01
-_MEMORY = 1000  # visits that a stage remembers; older evidence fades
-_POOLED_WEIGHT = 30  # a kind of visit needs this many of its own to outweigh all traffic
-_RHYTHM_EVIDENCE = 16  # returns at about one age before more are expected
-_LEAD = 1.1
-_FIRST_RETURNS = 0.1
-_NEARBY = 6  # stages on each side over which a kind is compared with all traffic
+_NEARBY = 2  # stages on each side
+# The returns that it takes to outweigh a guess: for a trait, for its like ages, and for one age.
+_OVERALL_PRIOR = 12
+_NEARBY_PRIOR = 8
+_STAGE_PRIOR = 32
 
 
 def stage_of(age: float) -> int:
     return bisect_right(_STAGE_EDGES, age)
 
 
-class Curve:
-    """A life table for one kind of visit, or for all traffic when it has no `pooled` curve."""
+def stage_and_part(age: float) -> tuple[int, float]:
+    """Also how much of the stage has passed."""
+    stage = bisect_right(_STAGE_EDGES, age)
+    return stage, (age - _STAGE_STARTS[stage]) / STAGE_WIDTHS[stage]
 
-    def __init__(self, pooled: Curve | None = None) -> None:
-        self._pooled = pooled
-        # The share of a visit that counts as it enters a stage; the rest does as it leaves. Returns
-        # leave first, so without this the oldest stage so far would look certain to return. A kind
-        # waits for outcomes, or a new one would look dead just before its first returns.
-        self._on_entry = 0.0 if pooled else 0.5
+
+def chance(hazards: Sequence[float]) -> float:
+    """Of a return in any of these stages."""
+    return 1 - math.prod([1 - hazard for hazard in hazards])
+
+
+class _Table:
+    def __init__(self) -> None:
         self.reached = [0.0] * STAGES  # visits that came to each stage unused
         self.reused = [0.0] * STAGES  # of those, the ones used in that stage
-        self.hazard = [_COLD_HAZARD] * STAGES  # the smoothed ratio of the two
-        self.density = [0.0] * STAGES  # hits to expect for each second that a chunk is kept
-        self.refit()
+
+    def _fade(self) -> None:
+        for stage, (reached, reused) in enumerate(zip(self.reached, self.reused, strict=True)):
+            if reached > _MOST_VISITS or reused > _MOST_RETURNS:
+                excess = max(reached / _MOST_VISITS, reused / _MOST_RETURNS)
+                self.reached[stage], self.reused[stage] = reached / excess, reused / excess
+
+
+class Curve(_Table):
+    """A life table of all traffic.
+
+    Half of a visit counts as it enters a stage, and half as it leaves. Returns leave first, so
+    without this the oldest stage so far would look certain to return.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hazard = [_COLD_HAZARD] * STAGES
 
     def pass_on(self, stage: int, share: float) -> None:
-        entering = share * self._on_entry
-        self.reached[stage] += share - entering if stage else share
-        self.reached[stage + 1] += entering
+        self.reached[stage] += share / 2 if stage else share
+        self.reached[stage + 1] += share / 2
 
     def count_reuse(self, stage: int, share: float) -> None:
-        self.reached[stage] += share * (1 - self._on_entry) if stage else share
+        self.reached[stage] += share / 2 if stage else share
         self.reused[stage] += share
 
     def refit(self) -> None:
-        for stage, reached in enumerate(self.reached):
-            if reached > _MEMORY:
-                self.reused[stage] *= _MEMORY / reached
-                self.reached[stage] = _MEMORY
-        if self._pooled is None:
-            prior, weight = [_COLD_HAZARD] * STAGES, 1
-        else:
-            prior, weight = self._scaled(self._pooled.hazard), _POOLED_WEIGHT
+        self._fade()
+        # The cold guess gives way fast, or the shortest stages would seem to pay well for ever.
         self.hazard = [
-            min(1.0, (reused + weight * guess) / (reached + weight))
-            for reused, reached, guess in zip(self.reused, self.reached, prior, strict=True)
-        ]
-        self.density = _best_densities(self.hazard)
-
-    def chance(self, stage: int, stages: int = STAGES) -> float:
-        """That a chunk unused until `stage` is used within so many stages."""
-        unused = 1.0
-        for hazard in self.hazard[stage : stage + stages]:
-            unused *= 1 - hazard
-        return 1 - unused
-
-    def is_due(self, stage: int) -> bool:
-        """Whether reuse is both likely now and far likelier than it was: a rhythm, not chance."""
-        if self.density[stage] <= 2 * self.density[0] or self.chance(stage, 2) <= 0.5:
-            return False
-        if sum(self.reused[stage : stage + 2]) >= _RHYTHM_EVIDENCE:
-            return True
-        return self._pooled is not None and self._pooled.is_due(stage)
-
-    def is_near(self, age: float) -> bool:
-        """Whether returns begin by a little after this age. Reading sooner only takes up RAM."""
-        return self.hazard[stage_of(age * _LEAD)] > _FIRST_RETURNS
-
-    def _scaled(self, pooled: Sequence[float]) -> list[float]:
-        """The hazards of all traffic, times how much more this kind is reused at like ages."""
-        seen = _nearby_sums(self.reused)
-        predicted = _nearby_sums([n * h for n, h in zip(self.reached, pooled, strict=True)])
-        return [
-            min(1.0, hazard * (hits + 1) / (expected + 1))
-            for hazard, hits, expected in zip(pooled, seen, predicted, strict=True)
+            min(1.0, (reused + _COLD_HAZARD / (reached + 1)) / (reached + 1))
+            for reused, reached in zip(self.reused, self.reached, strict=True)
         ]
 
 
-def _nearby_sums(values: Sequence[float]) -> list[float]:
-    margin = [0.0] * _NEARBY
-    totals = list(accumulate([0.0, *margin, *values, *margin]))
-    return [high - low for low, high in zip(totals, totals[2 * _NEARBY + 1 :], strict=False)]
+class Factor(_Table):
+    """How many times likelier a return is, at each age, for visits with one trait.
 
-
-def _best_densities(hazards: Sequence[float]) -> list[float]:
-    """Hits per second of keeping a chunk from each stage until the best age to give up on it.
-
-    Going from old to young, a stage joins the spans after it for as long as they pay better.
+    It waits for outcomes, or a new trait would look dead just before its first returns.
     """
-    densities = []
-    spans: list[tuple[float, float]] = []  # hits and seconds, for a chunk that enters the span
-    for hits, width in zip(reversed(hazards), reversed(_WIDTHS), strict=True):
-        seconds = width * (1 - hits / 2)
-        while spans and spans[-1][0] * seconds > hits * spans[-1][1]:
-            later_hits, later_seconds = spans.pop()
-            seconds += (1 - hits) * later_seconds
-            hits += (1 - hits) * later_hits
-        spans.append((hits, seconds))
-        densities.append(hits / seconds)
-    return densities[::-1]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ratio = [1.0] * STAGES
+
+    def refit(self, hazard: Sequence[float]) -> None:
+        """Evidence from all ages is refined by that from like ages, and then from each."""
+        self._fade()
+        reused, expected = self.reused, list(map(mul, self.reached, hazard))
+        overall = _refined([1.0], [sum(reused)], [sum(expected)], _OVERALL_PRIOR)
+        nearby = _refined(overall * STAGES, _blur(reused), _blur(expected), _NEARBY_PRIOR)
+        self.ratio = _refined(nearby, reused, expected, _STAGE_PRIOR)
+
+
+def _refined(
+    guesses: Sequence[float], reused: Sequence[float], expected: Sequence[float], prior: float
+) -> list[float]:
+    """Ratios of returns seen to returns expected. A guess weighs as much as `prior` returns."""
+    return [
+        guess * (seen + prior) / (guess * due + prior)
+        for guess, seen, due in zip(guesses, reused, expected, strict=True)
+    ]
+
+
+def _blur(values: Sequence[float]) -> list[float]:
+    """Each value plus its neighbours, which count less the further they are."""
+    span, margin = 2 * _NEARBY + 1, [0.0] * _NEARBY
+    for _ in range(2):
+        totals = list(accumulate([0.0, *margin, *values, *margin]))
+        values = list(map(sub, totals[span:], totals))
+    return [value / span for value in values]

@@ -1,4 +1,4 @@
-"""Recent requests, each known by a few of its keys, and the curves that their returns teach."""
+"""Recent requests, each known by a few of its keys, whose returns teach the model."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,34 +6,20 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from kvtier.core.eviction.base import Visit
-from kvtier.core.eviction.curve import STAGE_ENDS, STAGES, Curve, stage_of
+from kvtier.core.eviction.curve import STAGE_ENDS, STAGES, stage_of
+from kvtier.core.eviction.model import KnownVisit, Model
+from kvtier.core.eviction.traits import Past
 
 _MARKS_AT = (1 / 4, 1 / 2, 3 / 4, 7 / 8, 15 / 16, 1)  # chains mostly part near their ends
 _MOVES_PER_STAGE = 8  # spreads the ageing that an idle spell leaves over later calls
-_EAGER_VISITS = 256  # until then every visit refits, so that a cold server learns at once
-_REFIT_EVERY = 8
 _MAX_DUE = 256
-
-
-class KnownVisit(Visit, eq=False, gc=False):
-    curve: Curve
-
-
-class _Kind(Struct, frozen=True, gc=False):
-    """Visits of one kind share a curve. Both numbers are on a logarithmic scale."""
-
-    extends: bool  # holds the whole of an earlier chain, as a conversation's next turn does
-    repeats: int
-    new_chunks: int
 
 
 class _Record(Struct, eq=False, gc=False):
     visit: KnownVisit
     marks: tuple[bytes, ...]  # each stands for the chunks between it and the one before
     length: int
-    extends: bool
-    repeats: int
+    past: Past
     unused: int  # chunks that no later request has asked for
     due_until: int = 0  # a stage. If it has not returned by then, it may fall due again
 
@@ -41,31 +27,25 @@ class _Record(Struct, eq=False, gc=False):
 class History:
     """Follows each chain, cached or not, until it is asked for again or pushed out."""
 
-    def __init__(self) -> None:
-        self.pooled = Curve()
+    def __init__(self, model: Model) -> None:
+        self._model = model
         self._due: dict[bytes, _Record] = {}  # by last key
-        self._curves: dict[_Kind, Curve] = {}
-        self._refits: deque[Curve] = deque([self.pooled])
         self._marks: dict[bytes, _Record] = {}
         self._stages: list[deque[_Record]] = [deque() for _ in range(STAGES)]
         self._records = 0
-        self._visits = 0
 
     def visit(self, keys: Sequence[bytes], now: float, limit: int) -> KnownVisit:
         """Learn from a chain of at least one key, and remember at most `limit` chains."""
         self.age(now)
-        known, extends, repeats = self._match(keys, now)
-        new_chunks = max(len(keys) - known, 0)
-        kind = _Kind(extends, min(repeats.bit_length(), 4), (new_chunks.bit_length() + 1) // 2)
-        visit = KnownVisit(now, self._curve(kind))
+        known, past = self._match(keys, now)
+        visit = self._model.begin(past, len(keys), max(len(keys) - known, 0), now)
         marks = tuple([keys[depth - 1] for depth in _mark_depths(len(keys))])
-        record = _Record(visit, marks, len(keys), extends, repeats, unused=len(keys))
+        record = _Record(visit, marks, len(keys), past, unused=len(keys))
         self._marks.update(dict.fromkeys(marks, record))
         self._stages[0].append(record)
         self._records += 1
         for _ in range(min(self._records - limit, 2)):
             self._forget(next(filter(None, reversed(self._stages))).popleft())
-        self._refit(visit.curve)
         return visit
 
     def age(self, now: float) -> None:
@@ -92,64 +72,46 @@ class History:
         if not record.unused or stage + 1 == STAGES:
             self._forget(record)
             return
-        curve, share = record.visit.curve, record.unused / record.length
-        curve.pass_on(stage, share)
-        self.pooled.pass_on(stage, share)
+        share = record.unused / record.length
+        self._model.pass_on(record.visit, stage, share)
         self._stages[stage + 1].append(record)
         if stage < record.due_until or share <= 0.5:
             return
-        if curve.is_due(stage + 1):
+        if self._model.is_due(record.visit, stage + 1):
             record.due_until = stage + 2  # `is_due` looks at two stages
             self._due[record.marks[-1]] = record
             if len(self._due) > _MAX_DUE:
                 del self._due[next(iter(self._due))]
 
-    def _match(self, keys: Sequence[bytes], now: float) -> tuple[int, bool, int]:
-        """Count the reuse of earlier chains. Gives the known length, `extends` and `repeats`."""
+    def _match(self, keys: Sequence[bytes], now: float) -> tuple[int, Past]:
+        """Count the reuse of earlier chains. Gives the known length, and the chain's past."""
         depths: dict[_Record, int] = {}
         record = None
         for key in filter(self._marks.__contains__, keys):
             record = self._marks.pop(key)
             depths[record] = _mark_depths(record.length)[record.marks.index(key)]
         if record is None:
-            return 0, False, 0
+            return 0, Past()
         for earlier, depth in depths.items():
             self._count_reuse(earlier, depth, now)
         known = depths[record]  # the deepest match
-        extends = known == record.length
-        if not extends and 2 * known < len(keys):
-            return known, False, 0  # only a common opening, such as a system prompt
-        return known, extends, 1 + (record.repeats if record.extends == extends else 0)
+        if 2 * known < len(keys):
+            return known, Past()  # only a common opening, such as a system prompt
+        gap, lateness = now - record.visit.time, self._model.lateness(record.visit, now)
+        return known, record.past.after(known == record.length, gap, lateness)
 
     def _count_reuse(self, record: _Record, depth: int, now: float) -> None:
         reused = max(record.unused - (record.length - depth), 0)
         record.unused -= reused
         stage = stage_of(now - record.visit.time)
-        for curve in (record.visit.curve, self.pooled):
-            curve.count_reuse(stage, reused / record.length)
+        self._model.count_reuse(record.visit, stage, reused / record.length)
 
     def _forget(self, record: _Record) -> None:
         self._records -= 1
+        self._model.forget(record.visit)
         for key in record.marks:
             if self._marks.get(key) is record:
                 del self._marks[key]
-
-    def _curve(self, kind: _Kind) -> Curve:
-        if kind not in self._curves:
-            self._curves[kind] = Curve(self.pooled)
-            self._refits.append(self._curves[kind])
-        return self._curves[kind]
-
-    def _refit(self, current: Curve) -> None:
-        """Curves take turns, so that no request pays for all of them."""
-        self._visits += 1
-        eager = self._visits <= _EAGER_VISITS
-        if eager:
-            self.pooled.refit()
-            current.refit()
-        if eager or self._visits % _REFIT_EVERY == 0:
-            self._refits[0].refit()
-            self._refits.rotate()
 
 
 @lru_cache(maxsize=1024)

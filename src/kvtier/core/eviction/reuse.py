@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvtier.core.eviction.base import Policy, Ranking, Visit
-from kvtier.core.eviction.curve import stage_of
-from kvtier.core.eviction.history import History, KnownVisit
+from kvtier.core.eviction.history import History
 from kvtier.core.eviction.lru import LruRanking
+from kvtier.core.eviction.model import KnownVisit, Model
 from kvtier.core.eviction.sampled import SampledRanking, Score
 from kvtier.core.eviction.shadow import Shadow
+from kvtier.protocol import Stop
 
 _MIN_HISTORY = 4096  # chains
 _CHUNKS_PER_RECORD = 48  # beyond that minimum, history grows with the largest tier
@@ -47,7 +48,8 @@ class _GuardedRanking(SampledRanking[Any]):
 
 class Reuse(Policy):
     def __init__(self) -> None:
-        self._history = History()
+        self._model = Model()
+        self._history = History(self._model)
         self._tiers: list[_GuardedRanking] = []  # smallest first
 
     def ranking(self, capacity: int) -> Ranking[Any]:
@@ -71,9 +73,12 @@ class Reuse(Policy):
             keys = tier.duel(keys, chunk_bytes, visit)
         return visit
 
+    def end(self, visit: Visit, output_tokens: int, stop: Stop, now: float) -> None:
+        if isinstance(visit, KnownVisit):
+            self._model.end(visit, output_tokens, stop, now)
+
     def worth(self, visit: Visit, now: float) -> float:
-        curve = visit.curve if isinstance(visit, KnownVisit) else self._history.pooled
-        return curve.chance(stage_of(now - visit.time))
+        return self._model.worth(visit, now)
 
     def expected(self, now: float) -> Iterator[bytes]:
         """A chain stays due until it is worth far more than what it would evict."""
@@ -83,7 +88,7 @@ class Reuse(Policy):
             return
         bar = self._promotion_bar(now)
         for key, visit in due:
-            if self._density(visit, now) > bar and visit.curve.is_near(now - visit.time):
+            if self._density(visit, now) > bar and visit.outlook.is_near(now - visit.time):
                 self._history.take_due(key)
                 yield key
                 bar = self._promotion_bar(now)
@@ -95,8 +100,7 @@ class Reuse(Policy):
         return 2 * ram.victim_score
 
     def _density(self, visit: Visit, now: float) -> float:
-        curve = visit.curve if isinstance(visit, KnownVisit) else self._history.pooled
-        return curve.density[stage_of(now - visit.time)]
+        return self._model.density(visit, now)
 
 
 def _recency(visit: Visit, now: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from kvtier.core.eviction.base import Policy
+from kvtier.core.eviction.base import Policy, Visit
 from kvtier.core.index.entry import Entry, File, Slot
 from kvtier.core.index.holds import Holds
 from kvtier.core.index.index import Index
@@ -66,6 +66,10 @@ class Replay:
         self._store_in_ram(prefix, shard, self._now)
         self._store_on_disk(prefix, shard, self._now)
         self._holds.release(hold)
+        self._end(request, visit, self._now)
+
+    def _end(self, request: Request, visit: Visit, now: float) -> None:
+        self.index.policy.end(visit, request.output_tokens, request.stop, now)
 
     def promote(self, now: float) -> None:
         """Read into RAM the prefixes that the policy expects."""
