@@ -48,10 +48,19 @@ def test_json_with_flags_in_any_order(run, args):
 
 def test_sizes_in_bytes_give_a_table_and_a_plot(run, tmp_path):
     shown = run("trace.jsonl --ram 72MiB 1GB --disk-size 1TB --model-config . --plot rates.svg")
-    rows = [row.split()[:6] for row in shown.splitlines()]
-    assert ["512", "75.5", "MB", "reuse", "40.0%", "20.0%"] in rows
-    assert ["6,781", "1", "GB", "belady", "40.0%", "40.0%"] in rows
+    rows = [" ".join(row.split()).strip(" #") for row in shown.splitlines()]
+    assert rows[0] == "tokens RAM disk policy hit rate in RAM on disk vs LRU vs vLLM"
+    assert "512 75.5 MB 1 TB reuse 40.0% 20.0% 20.0% 1.00x 1.00x" in rows
+    assert "6,781 1 GB 1 TB belady 40.0% 40.0% 0.0% 1.00x 1.00x" in rows
     assert "belady" in (tmp_path / "rates.svg").read_text()
+
+
+def test_vllms_row_names_its_best_settings(run):
+    *others, vllm = json.loads(run("trace.jsonl --capacity-tokens 1024 --json"))["results"]
+    common = {"capacity_tokens": 1024, "hit_rate": 0.4}
+    assert others == [{"policy": name, **common} for name in ("reuse", "lru", "belady")]
+    assert vllm == {"policy": "vllm", **common, "eviction_policy": "lru", "store_threshold": 1}
+    assert "best at 1,024: lru, store threshold 1" in run("trace.jsonl --capacity-tokens 1024")
 
 
 @pytest.mark.parametrize(

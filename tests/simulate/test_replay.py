@@ -25,6 +25,11 @@ def test_belady_keeps_what_returns_soonest():
     assert result.hit_rate == 4 / 9
 
 
+def test_vllms_best_stores_at_the_second_sighting_when_most_prompts_come_once():
+    (result,) = compare(turns("abcadeafgahi"), ["vllm"], [2])
+    assert (result.hit_rate, result.store_threshold) == (2 / 12, 2)
+
+
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 6)), min_size=1), st.integers(0, 30))
 def test_no_policy_beats_belady_and_all_agree_when_everything_fits(chains, capacity):

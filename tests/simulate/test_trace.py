@@ -38,6 +38,36 @@ def test_only_whole_blocks_count_and_times_are_sorted_seconds(read):
     assert shapes == [(0, 9, 512, 0), (0.5, 40, 16, 2), (2.5, 1100, 512, 2)]
 
 
+@pytest.mark.parametrize(
+    ("stop", "spellings"),
+    [
+        ("", [None, "", "Unknown"]),
+        ("tool_use", ["tool_use", "TOOL_CALLS", "function_call", " tool-calls "]),
+        ("end_turn", ["end_turn", "Stop", "stop_sequence"]),
+        ("max_tokens", ["max_tokens", "length"]),
+        ("abort", ["abort", "cancelled"]),
+    ],
+)
+def test_stop_is_read_as_the_apis_spell_it(read, caplog, stop, spellings):
+    assert {r.stop for r in read("\n".join(line(stop=word) for word in spellings))} == {stop}
+    assert not caplog.records
+
+
+def test_output_length_is_optional(read, caplog):
+    lines = [line(), *(line(output_length=value) for value in (None, 7, 7.0, "7"))]
+    assert [r.output_tokens for r in read("\n".join(lines))] == [0, 0, 7, 7, 7]
+    assert not caplog.records
+
+
+def test_unknown_endings_count_as_absent_with_one_warning(read, caplog):
+    values = ["\x1b[2Jlunch", -1, 1.5, True, ["\n"], {}, 10**400]
+    lines = [line(), *(line(stop=value, output_length=value) for value in values)]
+    assert {(r.output_tokens, r.stop) for r in read("\n".join(lines))} == {(0, "")}
+    (warning,) = caplog.messages
+    assert re.search("ignored 14 unknown .*lunch.* on line 2", warning)
+    assert warning.isprintable()
+
+
 def test_a_key_names_the_whole_prefix(read):
     first, second, third = read("\n".join(line(0, 1024, ids) for ids in ([1, 2], [1, 3], [4, 2])))
     assert first.keys[0] == second.keys[0]

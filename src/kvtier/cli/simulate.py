@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,7 +53,7 @@ def simulate(
         Path | None, typer.Option(help="The model's config.json, which turns sizes into tokens.")
     ] = None,
     policy: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Run only this: reuse, lru or belady.")
+        str | None, typer.Option(metavar="NAME", help="Run only this: reuse, lru, belady or vllm.")
     ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also plot to a .png, .svg or .pdf file.")
@@ -77,6 +78,8 @@ def simulate(
     if min(capacities) < 0:
         raise UserError(f"a capacity cannot be {min(capacities)} tokens: give 0 or more")
     disk = _tokens(disk_size, token_bytes) if disk_size else 0
+    if disk_size and not disk:
+        print(f"--disk-size {disk_size} holds no token, so there is no disk", file=sys.stderr)
     if plot:
         report.check_can_plot(plot)
 
@@ -85,7 +88,8 @@ def simulate(
     if as_json:
         print(msgspec.json.encode({"results": results}).decode())
     else:
-        Console().print(report.table(results, token_bytes))
+        console = Console()
+        console.print(report.table(results, token_bytes, console.width))
     if plot:
         report.plot(results, plot)
 

@@ -9,7 +9,7 @@ import msgspec
 
 from kvtier.protocol import Stop
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SPELLINGS: dict[Stop, tuple[str, ...]] = {
     "": ("", "unknown", "none", "null"),
@@ -46,7 +46,7 @@ class Endings:
 
     def warn_of_unknown(self, path: Path) -> None:
         if self._unknown:
-            logger.warning(
+            log.warning(
                 "%s: ignored %s unknown value(s), first %s. output_length is a count of tokens, "
                 "and stop is one of %s",
                 path,
