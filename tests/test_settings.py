@@ -162,8 +162,16 @@ def test_quotas_are_read_and_survive_the_environment(given):
     assert load_settings({}, to_environment(settings)) == settings
 
 
-@pytest.mark.parametrize("given", [["1GB", "2GB"], "0GB", "10", "sesame=1GB", {"sesame": "1GB"}])
+@pytest.mark.parametrize(
+    "given", [["1GB", "2GB"], "0GB", "10", "sesame=1GB", "sesame:1GB", "sesame", {"sesame": "1GB"}]
+)
 def test_an_unclear_quota_is_refused_without_showing_a_salt(given):
     with pytest.raises(UserError, match="Bad ram_quota") as refusal:
         load_settings({"ram_quota": given}, {})
     assert "sesame" not in str(refusal.value)
+
+
+def test_none_lifts_a_limit_of_an_earlier_source():
+    variables = {"KVTIER_MAX_AGE": "1h", "KVTIER_RAM_QUOTA": "1GB"}
+    assert load_settings({"max_age": "None", "ram_quota": ["none"]}, variables) == Settings()
+    assert parse_quotas(["1GB", "unsalted=none"])["unsalted"] > 10**18

@@ -84,3 +84,22 @@ def test_a_prefix_is_warmed_when_it_is_due(tiers, groups):
     request = engine.serve("abcd", tenant=QUIET)
     assert request.loaded == 4 and len(world.reads) == reads
     world.check_nothing_leaked()
+
+
+@pytest.mark.parametrize("retained", [False, True])
+def test_a_write_back_takes_the_place_only_of_what_is_worth_less(retained):
+    engine = Engine(world := World(pages=8, disks=0, policy="lru"))
+    old = engine.ask("abcd")
+    for step in (old.begin, old.store):
+        step()
+        world.run()
+    engine.tell(protocol.OnDevice(old.ticket, old.prefix_hashes))
+    old.close()
+    for prompt in ("efgh", "ijkl"):
+        world.tick(1)
+        engine.serve(prompt)
+    if retained:
+        engine.retain("abcd")
+    old._transfer(protocol.Store, 0, 4, is_write_back=True)
+    world.run()
+    assert [hit(engine, each, b"") for each in ("abcd", "efgh")] == ([4, 0] if retained else [0, 4])

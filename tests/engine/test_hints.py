@@ -31,6 +31,8 @@ def envelope(*actions, version="0.1"):
         *[({"kvtier": {"store": no}}, 0) for no in (False, "false", "False", 0, "0")],
         *[({"lmcache.skip_save": yes}, 0) for yes in (True, "true", "TRUE", 1)],
         *[({"max_offload_tokens": count}, int(count)) for count in (0, 512, "512")],
+        *[(near, 0) for near in ({"kvtier.store": False}, {"lmcache": {"skip_save": True}})],
+        ({"kvtier_handoff": "a", "kvtier_errors": []}, ALL),
         ({"kvtier": {"store": True}, "max_offload_tokens": 5}, 5),
     ],
 )
@@ -44,6 +46,8 @@ def test_opt_outs(params, tokens):
         {"kvtier": {"stroe": False}},
         {"kvtier": {"store": "never"}},
         {"kvtier": False},
+        {"kvtier_stor": 0},
+        {"KVTier": {"store": False}},
         {"max_offload_tokens": -1},
         {"max_offload_tokens": True},
         {"lmcache.skip_save": "please"},

@@ -10,7 +10,7 @@ from kvtier.protocol.keys import tenant_id
 from kvtier.tools.harness.processes import wait_until
 from kvtier.tools.harness.stand_in import hashes_of
 from tests.remote.nodes import name_of, on
-from tests.support.servers import request
+from tests.support.servers import kvtier, request
 
 OURS, THEIRS = hashes_of("ours", 6), hashes_of("theirs", 6)
 
@@ -31,7 +31,8 @@ def test_one_node_erases_what_another_has_stored(store, node):
     assert name_of(store, OURS[0]).endswith((f":v1:{tenant}:{key}", f"/kvtier-v1/{tenant}/{key}"))
     eraser = node()
     assert as_tenant(eraser, "ours").fetch(OURS[:3]) == 3
-    assert "remote" in eraser.server.call("/clear?tenant=ours", "POST")
+    said = [kvtier("clear", "--socket", eraser.server.socket, "--tenant", "ours") for _ in range(2)]
+    assert "6 chunks from remote" in said[0].stdout and "check the salt" in said[1].stdout
     assert len(store.names()) == 6
     assert [eraser.fetch(OURS), as_tenant(eraser, "theirs").fetch(THEIRS)] == [0, 6]
     eraser.server.clear("remote")

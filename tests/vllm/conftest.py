@@ -1,6 +1,7 @@
 import contextlib
 import os
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -91,7 +92,8 @@ def engine(server, model):
     from tests.vllm.rig import running
 
     def start(kind="full", role="kv_both", server=server, model=model, connector=None, **arguments):
-        rig = running(model, connector or server.connector(role), kind, **arguments)
+        connector = connector or server.connector(role) | {"engine_id": uuid.uuid4().hex}
+        rig = running(model, connector, kind, **arguments)
         return stack.enter_context(rig)
 
     with contextlib.ExitStack() as stack:

@@ -49,7 +49,7 @@ def test_another_namespace_misses_and_is_named(engine, server, monkeypatch, chan
     (trace,) = json.loads(server.call(f"/requests/{answer.id}"))["engines"]
     assert trace["missed"] == {"another namespace": 600} and field in trace["differing_fields"]
     engines = {each["name"]: each for each in server.status()["engines"]}
-    assert field in engines[f"{second.name}-2"]["differs_from"][first.name]
+    assert field in engines[second.name]["differs_from"][first.name]
 
 
 def test_weights_are_known_by_their_bytes_and_not_their_path(engine, tmp_path):

@@ -66,13 +66,13 @@ def test_each_kind_of_miss_has_its_own_reason(engine, server):
 
 def test_an_engine_keeps_its_name_across_a_restart(engine, own_server):
     server = own_server()
-    first, _ = engine(server=server), engine(server=server)
+    first, _ = (engine(connector=server.connector()) for _ in range(2))
     server.wait_for_engines(2)
     names = {first.name, f"{first.name}-2"}
     assert set(server.status()["accounts"]) == names
     first.close()
     server.wait_for(lambda status: len(status["engines"]) == 1)
-    engine(server=server)
+    engine(connector=server.connector())
     server.wait_for_engines(2)
     assert set(server.status()["accounts"]) == names
 

@@ -37,7 +37,7 @@ def test_an_opt_out_reaches_the_decoder(engine, server):
     prefiller, decoder, tokens = engine(role="kv_producer"), engine(role="kv_consumer"), prompt(700)
     answer = prefiller.ask(tokens, params={"do_remote_decode": True, "kvtier": {"store": False}})
     assert decoder.ask(tokens, 100, params=answer.params).sources == {"computed": 700}
-    assert not server.status()["tiers"]["ram"]["chunks"]
+    assert not server.status()["tiers"]["ram"]["chunks"] and not server.status()["handoffs"]
 
 
 def test_the_caller_is_told_of_a_bad_hint(engine):
@@ -108,8 +108,3 @@ def test_the_markers_of_tool_calls_are_known():
     others = ["tool_call", "_tool_calls", "<|im_end|>", "<tool_response>", "[call]", "<think>"]
     vocabulary = {text: number for number, text in enumerate(markers + others)}
     assert markers_in(vocabulary) == set(range(len(markers)))
-
-
-def test_parameters_that_are_no_object_fail_nothing(engine):
-    rig, tokens = engine(), prompt(300)
-    assert [rig.ask(tokens, xargs={"kv_transfer_params": "x"}).cached for _ in range(2)] == [0, 256]

@@ -50,10 +50,11 @@ def cycle(rig, prompts, rounds, at_once=1, **arguments):
 def test_prompts_that_cycle_through_most_of_both_hit(
     engine, diskless, no_hurry, count, chunks, policy
 ):
-    rig = rig_on(engine, diskless("--eviction-policy", policy))
+    rig = rig_on(engine, server := diskless("--eviction-policy", policy))
     prompts = [prompt(chunks * 256 + 1) for _ in range(count)]
     cycle(rig, prompts, 2)
     assert cycle(rig, prompts, 2) >= 0.9
+    assert server.status()["sizing"]["ram"]["1x"] == pytest.approx(0.75, abs=0.02)
 
 
 def test_without_write_back_ram_only_repeats_the_device(engine, diskless):

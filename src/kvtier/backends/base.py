@@ -81,8 +81,8 @@ class RemoteBackend(Backend):
         """
 
     @abstractmethod
-    def erase(self, tenant: bytes) -> None:
-        """Delete all of this tenant's entries."""
+    def erase(self, tenant: bytes) -> int:
+        """Delete all of this tenant's entries. Gives how many."""
 
     @abstractmethod
     def expire(self, seconds: float) -> None:

@@ -145,17 +145,20 @@ class S3(RemoteBackend):
     def wipe(self) -> None:
         self._delete_within(_FOLDER)
 
-    def erase(self, tenant: bytes) -> None:
-        self._delete_within(f"{_FOLDER}/{tenant.hex()}")
+    def erase(self, tenant: bytes) -> int:
+        return self._delete_within(f"{_FOLDER}/{tenant.hex()}")
 
     def expire(self, seconds: float) -> None:
         self._delete_within(_FOLDER, time.time() + seconds + self._head_start - self._max_age)
 
-    def _delete_within(self, folder: str, before: float = math.inf) -> None:
+    def _delete_within(self, folder: str, before: float = math.inf) -> int:
+        deleted = 0
         for page in self.bucket.list(folder, chunk_size=1000):
             old = [entry["path"] for entry in page if entry["last_modified"].timestamp() < before]
             if paths := list(filter(_OURS.fullmatch, old)):
                 self.bucket.delete(paths)
+                deleted += len(paths)
+        return deleted
 
     def _age(self, key: bytes, tenant: bytes) -> float | None:
         try:

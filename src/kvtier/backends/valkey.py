@@ -108,9 +108,8 @@ class Valkey(RemoteBackend):
         for entries in self._scan(""):
             self._unlink(entries)
 
-    def erase(self, tenant: bytes) -> None:
-        for entries in self._scan(f"{tenant.hex()}:"):
-            self._unlink(entries)
+    def erase(self, tenant: bytes) -> int:
+        return sum(map(self._unlink, self._scan(f"{tenant.hex()}:")))
 
     def expire(self, seconds: float) -> None:
         """Only those that were written under a longer limit, or none, would stay too long."""
@@ -180,11 +179,11 @@ class Valkey(RemoteBackend):
         lives = [milliseconds / 1000 for milliseconds in pipeline.execute()]
         return [self._ttl - left if 0 < left <= self._ttl else None for left in lives]
 
-    def _unlink(self, entries: list[bytes]) -> None:
+    def _unlink(self, entries: list[bytes]) -> int:
         pipeline = self.client().pipeline(transaction=False)
         for entry in entries:
             pipeline.unlink(entry)
-        pipeline.execute()
+        return int(sum(pipeline.execute()))
 
     def _connect(self) -> Any:
         options: dict[str, Any] = {

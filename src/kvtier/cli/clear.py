@@ -40,9 +40,15 @@ def clear(
     if choice not in ("", "all"):
         raise UserError("A tenant is erased from every tier: leave --tier out")
     result = server.ask(Command("erase", json.dumps({"tenant": _salt(tenant)})))
-    print(f"Erased the tenant {result['tenant']} from:", ", ".join(result["cleared"]))
-    ram, disk = (format_size(result["freed_bytes"][name]) for name in ("ram", "disk"))
-    print(f"This node had {ram} of it in RAM and {disk} on disk.")
+    found = {name: format_size(size) for name, size in result["freed_bytes"].items() if size}
+    if result["remote_chunks"]:
+        found["remote"] = f"{result['remote_chunks']:,} chunks"
+    if found:
+        amounts = ", ".join(f"{amount} from {tier}" for tier, amount in found.items())
+        print(f"Erased the tenant {result['tenant']}: {amounts}")
+    else:
+        print(f"Nothing of the tenant {result['tenant']} is left in:", ", ".join(result["cleared"]))
+        print("None was listed before, either. If you expected some, check the salt: it is no id.")
 
 
 def _salt(given: list[str]) -> str:

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import logging
 import os
@@ -11,17 +10,14 @@ import typer
 
 from kvtier.cli.flags import with_settings
 from kvtier.engine.autostart import with_socket
-from kvtier.engine.embedded import ServerKind, attach, waiting_notice
+from kvtier.engine.embedded import ServerKind, attach, unapplied_limits, waiting_notice
 from kvtier.errors import UserError
-from kvtier.protocol import Command
-from kvtier.protocol.client import ask, is_served
-from kvtier.settings import Settings, describe, load_settings, to_environment
-from kvtier.settings.fields import QUOTA_FIELDS
+from kvtier.protocol.client import is_served
+from kvtier.settings import Settings, load_settings, to_environment
 from kvtier.tools.vllm_flags import CONNECTOR_FLAG, config_file_with, locate
 
 log = logging.getLogger(__name__)
 
-_TENANT_LIMITS = ("max_age", *QUOTA_FIELDS)
 _OURS = {"kv_connector": "KVTierConnector", "kv_connector_module_path": "kvtier.vllm"}
 
 
@@ -42,7 +38,8 @@ def run(
         assert settings.socket is not None
         if not is_served(settings.socket):
             log.warning("%s", waiting_notice(settings.socket))
-    _warn_of_other_limits(settings)
+    for notice in unapplied_limits(settings):
+        log.warning("%s", notice)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         # Becoming vLLM leaves signals and the exit code exactly as they would be without us.
@@ -50,18 +47,6 @@ def run(
         os.execve(program, arguments, os.environ | to_environment(settings))
     except OSError as error:
         raise UserError(f"Cannot run {program!r}: {error.strerror}") from None
-
-
-def _warn_of_other_limits(settings: Settings) -> None:
-    """A server that was running already goes by its own, which may promise tenants less."""
-    ours = {name: value for name, value in describe(settings).items() if name in _TENANT_LIMITS}
-    if not ours or settings.socket is None:
-        return
-    with contextlib.suppress(UserError):
-        theirs = ask(settings.socket, Command("status"), 5)["settings"]
-        for name, value in ours.items():
-            if json.dumps(theirs.get(name)) != json.dumps(value):
-                log.warning("%s is not applied: the server that is running has its own", name)
 
 
 def wired(command: list[str]) -> list[str]:

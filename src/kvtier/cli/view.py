@@ -8,7 +8,8 @@ from rich.text import Text
 
 from kvtier.printable import printable
 from kvtier.protocol import REUSED, SOURCES
-from kvtier.protocol.status import EngineStatus, Status, Tiers
+from kvtier.protocol.status import EngineStatus, Status, TenantStatus, Tiers
+from kvtier.settings.quotas import parse_quotas
 from kvtier.settings.sizes import format_size
 
 _MOST_TENANTS = 10
@@ -90,18 +91,23 @@ def _sources(status: Status) -> Table:
 
 def _tenants(status: Status) -> Table:
     tiers = list(status.tiers.local)
-    table = _table("tenant", *tiers, "retained", "requests", "reuse")
+    table = _table(
+        "tenant", *(f"{tier} / share" for tier in tiers), "retained", "requests", "reuse"
+    )
     if status.tenants.keys() <= {"unsalted"}:
         return table
     largest = sorted(status.tenants.items(), key=lambda row: -sum(row[1].used_bytes.values()))
     for name, tenant in largest[:_MOST_TENANTS]:
-        sizes = map(
-            format_size, [*map(tenant.used_bytes.__getitem__, tiers), tenant.retained_bytes]
-        )
-        table.add_row(_text(name), *sizes, f"{tenant.requests:,}", _reuse(tenant.tokens))
+        cells = [_of_share(tenant, tier) for tier in tiers] + [format_size(tenant.retained_bytes)]
+        table.add_row(_text(name), *cells, f"{tenant.requests:,}", _reuse(tenant.tokens))
     if len(largest) > _MOST_TENANTS:
         table.add_row(f"{len(largest) - _MOST_TENANTS} more in --json")
     return table
+
+
+def _of_share(tenant: TenantStatus, tier: str) -> str:
+    used, share = format_size(tenant.used_bytes[tier]), tenant.share_bytes.get(tier)
+    return f"{used} / {format_size(share)}" if share else used
 
 
 def _reuse(tokens: dict[str, int]) -> str:
@@ -124,6 +130,10 @@ def _warnings(status: Status) -> Iterator[str]:
     for queue in status.tiers.queues:
         if not queue.up:
             yield f"{queue.name} is failing: {queue.last_error or 'it does not answer'}"
+    chunk_bytes = min((engine.chunk_bytes for engine in status.engines), default=0)
+    for name in ("ram_quota", "disk_quota"):
+        if any(size < chunk_bytes for size in parse_quotas(status.settings.get(name, ())).values()):
+            yield f"A {name} is less than a chunk of {format_size(chunk_bytes)}, and holds nothing."
     for engine in status.engines:
         if engine.trouble:
             yield f"{engine.name} serves without the cache. In {engine.trouble}."

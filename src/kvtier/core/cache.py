@@ -199,7 +199,7 @@ class Cache:
     def _from_scheduler(self, engine: Engine, message: Message, now: float) -> None:
         match message:
             case protocol.Lookup():
-                engine.writes_back = self._is_worth_writing_back(engine)
+                self._decide_write_back(engine)
                 self.tickets.look_up(engine, message, now)
             case protocol.Refresh():
                 self.tickets.refresh(engine, message, now)
@@ -222,11 +222,14 @@ class Cache:
             case _:
                 raise ProtocolError(f"{type(message).__name__} is not a scheduler's message")
 
-    def _is_worth_writing_back(self, engine: Engine) -> bool:
+    def _decide_write_back(self, engine: Engine) -> None:
         config = self.config
         if config.disks or not config.write_back:
-            return False
-        return engine.device_bytes * len(self._schedulers) >= config.pool_bytes * _LEAST_DEVICES
+            return
+        device_bytes = engine.device_bytes * len(self._schedulers)
+        engine.writes_back = device_bytes >= config.pool_bytes * _LEAST_DEVICES
+        if engine.writes_back and device_bytes > self.stats.sizing.device_bytes:
+            self.stats.sizing = self._new_sizing(device_bytes)
 
     def _from_worker(self, worker: Worker, message: Message, now: float) -> None:
         match message:
@@ -244,6 +247,6 @@ class Cache:
             case _:
                 raise ProtocolError(f"{type(message).__name__} is not a worker's message")
 
-    def _new_sizing(self) -> Sizing:
+    def _new_sizing(self, device_bytes: int = 0) -> Sizing:
         index = self.storage.index
-        return Sizing(index.policy, index.ram.capacity, index.disk.capacity)
+        return Sizing(index.policy, index.ram.capacity, index.disk.capacity, device_bytes)

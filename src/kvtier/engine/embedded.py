@@ -9,6 +9,7 @@ import contextlib
 import enum
 import fcntl
 import hashlib
+import json
 import logging
 import os
 import socket
@@ -20,13 +21,15 @@ from kvtier.engine.autostart import PRIVATE_PREFIX, connect, ensure_server
 from kvtier.errors import UserError
 from kvtier.protocol import Command
 from kvtier.protocol.client import ask
-from kvtier.settings import Settings
+from kvtier.settings import Settings, describe
+from kvtier.settings.fields import QUOTA_FIELDS
 from kvtier.settings.paths import runtime_directory
 
 log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = (0.5, 2.0, 10.0, 60.0)  # before each try, so that the old pool is unmapped
 _ANSWER_SECONDS = 5.0
+_TENANT_LIMITS = ("max_age", *QUOTA_FIELDS)
 
 
 class ServerKind(enum.Enum):
@@ -79,6 +82,19 @@ def waiting_notice(path: str) -> str:
         f"waiting for `kvtier serve` to come back at {path!r}, as running engines do. "
         "For a private server, set another socket."
     )
+
+
+def unapplied_limits(settings: Settings) -> list[str]:
+    """A server that was running already goes by its own, which may promise tenants less."""
+    ours = {name: value for name, value in describe(settings).items() if name in _TENANT_LIMITS}
+    if not ours or settings.socket is None:
+        return []
+    try:
+        theirs = ask(settings.socket, Command("status"), _ANSWER_SECONDS)["settings"]
+    except UserError:
+        theirs = {}
+    names = [name for name in ours if json.dumps(theirs.get(name)) != json.dumps(ours[name])]
+    return [f"{name} is not applied: give it to the server that this joins" for name in names]
 
 
 class EmbeddedServer:

@@ -95,6 +95,7 @@ class TenantStatus(Struct):
     requests: int = 0
     used_bytes: dict[str, int] = {}  # by tier
     retained_bytes: int = 0
+    share_bytes: dict[str, int] = {}  # its fair share of each tier, or its quota if that is less
 
 
 class Histogram(Struct):

@@ -19,7 +19,8 @@ def clear_arguments(query: str, body: bytes) -> tuple[str, str | None]:
     for name, _ in pairs:
         if name not in _NAMES:
             shown = f" {name!r}" if len(name) <= _LONGEST_SHOWN else ""
-            raise UserError(f"Unknown parameter{shown}: is it {suggest(name[:40], _NAMES)!r}?")
+            nearest = "tenant" if "salt" in name else suggest(name[:40], _NAMES)
+            raise UserError(f"Unknown parameter{shown}: is it {nearest!r}?")
     if "+" in query:  # base64 has them
         raise UserError("A + in a URL means a space: write %2B or %20, or put the salt in the body")
     tiers = {value for name, value in pairs if name == "tier"}

@@ -37,6 +37,8 @@ async def clear_or_erase(node: Node, query: str, body: bytes) -> Any:
     tier, salt = clear_arguments(query, body)
     if salt is None:
         return await clear(node, tier)
+    if salt == "unsalted":
+        raise UserError("Requests without a salt cannot be erased alone: clear all tiers instead")
     if salt.lower() in status(node).tenants.keys() - {"other"}:
         raise UserError("That is a tenant's id, as status shows it. Give its cache_salt")
     return await erase(node, tenant_id(salt))

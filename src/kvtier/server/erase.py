@@ -14,31 +14,44 @@ from kvtier.server.node import Node
 log = logging.getLogger(__name__)
 
 
+class _UnfinishedError(Exception):
+    """Why a tier may still have some of the tenant's chunks."""
+
+
 async def erase(node: Node, tenant_id: bytes) -> dict[str, object]:
     cache = node.cache
-    index = cache.storage.index
-    tenant = index.tenants.get(tenant_id)
+    tenant = cache.storage.index.tenants.get(tenant_id)
     async with node.erasing:
-        freed = {"ram": index.ram.shares.used(tenant), "disk": index.disk.shares.used(tenant)}
+        freed = _usage(node, tenant)
         node.set_time()
         cache.begin_erasure(tenant)
         await finish_sweep(node)
     try:
         # Each tier is erased, whichever of the others fails.
-        problems = await asyncio.gather(_wait_for_disks(node, tenant), _erase_remote(node, tenant))
+        erasures = _wait_for_disks(node, tenant), _erase_remote(node, tenant)
+        on_disk, in_remote = await asyncio.gather(*erasures, return_exceptions=True)
         await _scrub_ram(node)  # last, as their reads and writes had slots
     finally:
         node.set_time()
         cache.end_erasure(tenant)
-    if any(problems):
+    if problems := [str(each) for each in (on_disk, in_remote) if isinstance(each, BaseException)]:
         raise UserError(
-            f"The tenant is not wholly erased: {'; '.join(filter(None, problems))}. "
+            f"The tenant is not wholly erased: {'; '.join(problems)}. "
             "See `kvtier status` for errors, and clear it again."
         )
     log.info("Erased the tenant %s", tenant_id.hex())
     tiers = {"ram": True, "disk": node.disks, "remote": node.remote}
-    cleared = [name for name, tier in tiers.items() if tier]
-    return {"cleared": cleared, "tenant": tenant_id.hex(), "freed_bytes": freed}
+    return {
+        "cleared": [name for name, tier in tiers.items() if tier],
+        "tenant": tenant_id.hex(),
+        "freed_bytes": freed,
+        "remote_chunks": in_remote,
+    }
+
+
+def _usage(node: Node, tenant: Tenant) -> dict[str, int]:
+    index = node.cache.storage.index
+    return {"ram": index.ram.shares.used(tenant), "disk": index.disk.shares.used(tenant)}
 
 
 async def _scrub_ram(node: Node) -> None:
@@ -49,7 +62,7 @@ async def _scrub_ram(node: Node) -> None:
         await asyncio.sleep(0.005)
 
 
-async def _wait_for_disks(node: Node, tenant: Tenant) -> str:
+async def _wait_for_disks(node: Node, tenant: Tenant) -> None:
     """A disk that is still being listed, or that is away, may have files that nobody knows of."""
     tiers = node.cache.storage.disks.tiers
     while node.cache.storage.disks.recovering and not any(tier.overdue for tier in tiers):
@@ -65,13 +78,12 @@ async def _wait_for_disks(node: Node, tenant: Tenant) -> str:
 
     await drain(work_left)
     if work_left() or not node.has_all_disks:
-        return "a disk is away, or some of its files could not be deleted yet"
+        raise _UnfinishedError("a disk is away, or some of its files could not be deleted yet")
     try:
         for disk in node.disks:
             await asyncio.to_thread(disk.sync)
     except OSError as error:
-        return f"a disk could not be synced ({error.strerror})"
-    return ""
+        raise _UnfinishedError(f"a disk could not be synced ({error.strerror})") from None
 
 
 def is_clean(tier: DiskTier, tenant: Tenant) -> bool:
@@ -82,18 +94,17 @@ def is_clean(tier: DiskTier, tenant: Tenant) -> bool:
     )
 
 
-async def _erase_remote(node: Node, tenant: Tenant) -> str:
+async def _erase_remote(node: Node, tenant: Tenant) -> int:
     tier = node.cache.storage.remote
     if node.remote is None or tier is None:
-        return ""
+        return 0
     await drain(lambda: ops_of(tenant, tier))
     if ops_of(tenant, tier):
-        return "some writes to the remote store have not ended, and may yet land"
+        raise _UnfinishedError("some writes to the remote store have not ended, and may yet land")
     try:
-        await asyncio.to_thread(node.remote.erase, tenant.id)
+        return await asyncio.to_thread(node.remote.erase, tenant.id)
     except Exception as error:
-        return f"the remote store failed ({node.remote.describe(error)})"
-    return ""
+        raise _UnfinishedError(f"the remote store failed ({node.remote.describe(error)})") from None
 
 
 def ops_of(tenant: Tenant, tier: LowerTier) -> int:

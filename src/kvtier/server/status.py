@@ -41,7 +41,7 @@ def explain(node: Node, request_id: str) -> Explanation:
     if not traces:
         raise UnknownRequestError(
             f"No request {request_id[:100]!r} among the last {RECENT_REQUESTS} on this server. "
-            "Give the id field of the response, or the request's X-Request-Id."
+            "Give the id field of the response, or except on /v1/responses, the X-Request-Id."
         )
     return Explanation(request_id, traces)
 
@@ -94,6 +94,7 @@ def _tenants(node: Node) -> dict[str, TenantStatus]:
             counts.requests,
             {name: forest.shares.used(tenant) for name, forest in forests.items()},
             retained[tenant].size if tenant in retained else 0,
+            {name: int(min(f.shares.share, f.shares.quota(tenant))) for name, f in forests.items()},
         )
         for tenant, counts in named.items()
     }

@@ -53,8 +53,6 @@ def change_settings(settings: Settings, changes: Mapping[str, Any]) -> Settings:
         name = canonical(key)
         if name in FIELD_TYPES and name not in LIVE_FIELDS:
             raise UserError(f"{name} needs a restart. These do not: {', '.join(LIVE_FIELDS)}")
-        if name in LIVE_FIELDS and _is_none(value):
-            value = () if name in LIST_FIELDS else None
         values[name] = _convert(name, value, "the change")
     return _checked(msgspec.structs.replace(settings, **values))
 
@@ -74,6 +72,8 @@ def _convert(name: str, value: Any, origin: str) -> Any:
     if name not in FIELD_TYPES:
         nearest = suggest(name[:80], FIELD_TYPES)
         raise UserError(f"Unknown setting {name[:80]!r} in {origin}: did you mean {nearest!r}?")
+    if name in (*LIVE_FIELDS, "max_age") and _is_none(value):
+        return () if name in LIST_FIELDS else None
     try:
         if name in SIZE_FIELDS and value is not None:
             value = parse_size(str(value))

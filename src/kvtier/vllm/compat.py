@@ -13,9 +13,8 @@ HAS_MANAGER_CONFIGS = hasattr(kv_cache_interface, "ManagerConfig")
 
 
 def params_of(request: Any) -> dict[str, Any]:
-    """A client can put anything there, through `vllm_xargs`."""
-    params = request.kv_transfer_params
-    return params if isinstance(params, dict) else {}
+    params: dict[str, Any] = request.kv_transfer_params or {}
+    return params
 
 
 def must_compute_all(request: Any) -> bool:

@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvtier.engine.autostart import with_socket
-from kvtier.engine.embedded import EmbeddedServer
+from kvtier.engine.embedded import EmbeddedServer, unapplied_limits
 from kvtier.settings import Settings, describe, load_settings
 from kvtier.vllm import compat, stats, support
 from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata
@@ -42,6 +42,9 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         self._embedded = EmbeddedServer(self._settings) if self._settings.autostart else None
         if role == KVConnectorRole.SCHEDULER and not self._embedded:
             _log_settings(self._settings)
+        if role == KVConnectorRole.SCHEDULER:
+            for notice in unapplied_limits(self._settings):
+                log.warning("kvtier: %s", notice)
 
     def shutdown(self) -> None:
         if hasattr(self, "_scheduler"):

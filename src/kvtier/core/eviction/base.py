@@ -46,6 +46,10 @@ class Ranking(ABC, Generic[Tail]):
     def worst(self, now: float, evictable: Callable[[Tail], bool] = any_tail) -> Tail | None:
         """The tail to evict next, which stays ranked. None only if no tail is evictable."""
 
+    def prefers(self, visit: Visit, tail: Tail, now: float) -> bool:
+        """Whether a chunk of this visit is worth the tail's place."""
+        return visit.time >= tail.visit.time
+
     @abstractmethod
     def __iter__(self) -> Iterator[Tail]: ...
 

@@ -66,6 +66,10 @@ class SampledRanking(Ranking[Tail]):
         self.victim_score = score(self._victim, now)
         return ranked[0]
 
+    def prefers(self, visit: Visit, tail: Tail, now: float) -> bool:
+        score = self.score
+        return (score(visit, now), visit.time) >= (score(tail.visit, now), tail.visit.time)
+
     def __iter__(self) -> Iterator[Tail]:
         return chain.from_iterable(self._bins)
 

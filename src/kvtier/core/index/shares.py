@@ -110,7 +110,7 @@ class Shares:
         """A share that cannot hold one of its tenant's prompts would only keep useless heads."""
         if len(self.usages) < 2 or tenant in self._idle:
             return False
-        return self.used(tenant) < self.share and tenant.prompt_bytes <= self.share
+        return max(self.used(tenant), tenant.prompt_bytes) <= self.share
 
     def _fair_victim(self, now: float, evictable: Filter) -> Entry | None:
         floods = self._larger_than(max(self.share, self.capacity * _LEAST_FLOOD))

@@ -12,13 +12,18 @@ _SHADOW_SLOTS = 1024
 class Sizing:
     """Runs one sampled shadow for each size. Rates are shares of all prompt tokens so far.
 
-    A "ram" rate counts hits in RAM alone. A "disk" rate counts hits in either tier, and takes
-    the smaller tier to hold nothing that the larger lacks.
+    A "ram" rate counts hits in RAM, and on the devices that add up with it. A "disk" rate counts
+    hits in either tier, and takes the smaller tier to hold nothing that the larger lacks.
     """
 
-    def __init__(self, policy: Policy, ram_bytes: int, disk_bytes: int) -> None:
+    def __init__(
+        self, policy: Policy, ram_bytes: int, disk_bytes: int, device_bytes: int = 0
+    ) -> None:
         self.disk_bytes = disk_bytes
-        self._sizes = {"ram": {name: int(ram_bytes * by) for name, by in _FACTORS.items()}}
+        self.device_bytes = device_bytes
+        self._sizes = {
+            "ram": {name: int(ram_bytes * by) + device_bytes for name, by in _FACTORS.items()}
+        }
         if disk_bytes:
             self._sizes["disk"] = {
                 name: max(int(disk_bytes * by), ram_bytes) for name, by in _FACTORS.items()

@@ -28,7 +28,7 @@ class Allocator:
         self._by_size: dict[int, dict[int, None]] = {}
         self._last_hole = 0
         self._resorted_to: int | None = None  # a hole that is half-way through a costly slide
-        self._free_bytes = 0
+        self.free_bytes = 0
         self._dirty: dict[int, range] = {}  # by a hole's start: where it may still have KV
         for start in range(0, pool_bytes, segment_bytes):
             self._add_hole(start, min(segment_bytes, pool_bytes - start))
@@ -69,7 +69,7 @@ class Allocator:
         A call slides only a few. True if it made headway, and the next call goes on from there.
         """
         size = padded(size)
-        if self._free_bytes < size:
+        if self.free_bytes < size:
             return False
         last_resort = last_resort or self._resorted_to == self._last_hole
         tried, most = 1, _MOST_MOVED_PER_BYTE * size
@@ -130,13 +130,13 @@ class Allocator:
 
     def _add_hole(self, start: int, size: int) -> None:
         self._holes[start] = size
-        self._free_bytes += size
+        self.free_bytes += size
         self._hole_starts[start + size] = start
         self._by_size.setdefault(size, {})[start] = None
 
     def _take_hole(self, start: int) -> int:
         size = self._holes.pop(start)
-        self._free_bytes -= size
+        self.free_bytes -= size
         self._dirty.pop(start, None)
         del self._hole_starts[start + size]
         self._by_size[size].pop(start, None)

@@ -64,6 +64,16 @@ class Ram:
         self.fills.setdefault(chunk.entry, []).append(pin)
         return pin
 
+    def is_worth_room(self, chunk: Chunk, now: float) -> bool:
+        """False if it would take the place of a chunk that the policy rates higher."""
+        forest, entry = self._index.ram, chunk.entry
+        if self.allocator.free_bytes >= chunk.shard.size or forest.shares.protects(entry.tenant):
+            return True
+        if self.devices.victim(entry.visit, self._can_leave_to_device) is not None:
+            return True
+        victim = forest.victim(now, entry.tenant)
+        return victim is None or forest.ranking.prefers(entry.visit, victim, now)
+
     def abandon_fill(self, pin: Hold, reason: Reason) -> None:
         """Nobody is to wait for it. Its writer may go on, so the slot stays pinned."""
         if self._end_fill(pin):
@@ -150,7 +160,9 @@ class Ram:
 
     def _can_leave_to_device(self, entry: Entry) -> bool:
         """A device has no shares, and a flood can evict from it faster than it is written back."""
-        return self._is_written(entry) and not self._index.ram.shares.protects(entry.tenant)
+        shares = self._index.ram.shares
+        is_fair = shares.is_past_share(entry.tenant) or not shares.protects(entry.tenant)
+        return is_fair and self._is_written(entry)
 
     def _evict(self, victim: Entry) -> None:
         self.evictions += victim.idle.bit_count()

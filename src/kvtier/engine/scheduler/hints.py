@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 MOST_SECONDS = 3600.0
 _MOST_ACTIONS = 64
+_NOT_OPT_OUTS = {"kvtier", "kvtier_handoff", "kvtier_errors"}
 _MOST_PROBLEM_CHARACTERS = 200
 
 _LeaseId = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -64,23 +65,35 @@ class Hints:
     problems: list[str] = field(default_factory=list)
 
     def read_params(self, params: Mapping[str, Any]) -> None:
-        self.read_opt_out(
+        self._read_opt_out(
             params, "lmcache.skip_save", bool, lambda skip: 0 if skip else sys.maxsize
         )
-        self.read_opt_out(params, "max_offload_tokens", _Tokens, int)
+        self._read_opt_out(params, "max_offload_tokens", _Tokens, int)
+        if isinstance(params.get("lmcache"), dict):
+            self.read_params({"lmcache.skip_save": params["lmcache"].get("skip_save")})
+        self.read_flat(params)
         self.read_envelope(params.get("kv_hints"))
         if params.get("kvtier") is not None:
             self._read_ours(params["kvtier"])
 
-    def read_opt_out(
+    def _read_opt_out(
         self, params: Mapping[str, Any], name: str, kind: Any, tokens: Callable[[Any], int]
     ) -> None:
         if params.get(name) is not None:
             value = self._read(name, params[name], kind)
             self._limit(None if value is None else tokens(value))
 
-    def read_store(self, params: Mapping[str, Any], name: str) -> None:
-        self.read_opt_out(params, name, bool, lambda store: sys.maxsize if store else 0)
+    def read_flat(self, params: Mapping[str, Any]) -> None:
+        """Any other name that begins with ours may be a misspelt opt-out."""
+        for name in params.keys() - _NOT_OPT_OUTS:
+            if str(name).lower() in ("kvtier_store", "kvtier.store"):
+                self._read_store(params, name)
+            elif str(name).lower().startswith("kvtier"):
+                self._note(f"{name[:40]!r} is unknown, unlike kvtier_store")
+                self._limit(None)
+
+    def _read_store(self, params: Mapping[str, Any], name: str) -> None:
+        self._read_opt_out(params, name, bool, lambda store: sys.maxsize if store else 0)
 
     def read_envelope(self, given: object) -> None:
         envelope = None if given is None else self._read("kv_hints", given, _Envelope)
@@ -96,7 +109,7 @@ class Hints:
             self._note("kvtier: give an object with only store, retain, release or warm")
             self._limit(None)
         if isinstance(ours, dict):
-            self.read_store(ours, "store")
+            self._read_store(ours, "store")
             for name, kind in _SHORT_NAMES.items():
                 if ours.get(name) is not None:
                     self._read_action(f"kvtier.{name}", ours[name], kind)

@@ -147,8 +147,10 @@ class ServerSession:
         for action in state.hints.actions:
             if isinstance(action, Retain) and state.may(Access.STORE):
                 prefix_hashes = hasher.prefix_hashes(min(tokens, state.hints.store_tokens))
-                hashes = prefix_hashes[:MAX_CHUNKS]
-                self._client.send(protocol.Retain(tenant, action.lease_id, action.seconds, hashes))
+                if hashes := prefix_hashes[:MAX_CHUNKS]:
+                    self._client.send(
+                        protocol.Retain(tenant, action.lease_id, action.seconds, hashes)
+                    )
         for action in state.hints.actions:
             if isinstance(action, Warm) and action.lease_id in _retained(state):
                 self._client.send(protocol.Warm(tenant, action.lease_id, action.delay_s))
@@ -278,7 +280,8 @@ def _is_handing_off(state: RequestState) -> bool:
     """A prefiller's hand-off outlives a preemption. A decoder has had its own by then."""
     if state.handoff.role is HandoffRole.DECODER:
         return state.phase is Phase.WAITING
-    return state.handoff.role is HandoffRole.PREFILLER
+    is_allowed = state.hints.store_tokens >= state.handoff.end
+    return state.handoff.role is HandoffRole.PREFILLER and is_allowed
 
 
 def _add_handoff(lookup: protocol.Lookup, handoff: Handoff, with_tail: list[bytes]) -> None:

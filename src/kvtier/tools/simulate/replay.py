@@ -63,10 +63,14 @@ class Replay:
                 break
         for entry in prefix:
             entry.visit = visit
-        self._store_in_ram(prefix, shard, self._now)
-        self._store_on_disk(prefix, shard, self._now)
+        if index.disk.capacity:
+            self._store_in_ram(prefix, shard, self._now)
+            self._store_on_disk(prefix, shard, self._now)
+            self._end(request, visit, self._now)
+        else:  # as a write-back is: after the turn, and only in place of something worth less
+            self._end(request, visit, self._now)
+            self._store_in_ram(prefix, shard, self._now, is_choosy=True)
         self._holds.release(hold)
-        self._end(request, visit, self._now)
 
     def _end(self, request: Request, visit: Visit, now: float) -> None:
         self.index.policy.end(visit, request.output_tokens, request.stop, now)
@@ -86,7 +90,9 @@ class Replay:
                 self.hits.promoted += self._store_in_ram(on_disk, shard, now)
                 self._holds.release(hold)
 
-    def _store_in_ram(self, prefix: Sequence[Entry], shard: Shard, now: float) -> int:
+    def _store_in_ram(
+        self, prefix: Sequence[Entry], shard: Shard, now: float, is_choosy: bool = False
+    ) -> int:
         """Add as much of a held prefix as fits. Gives the tokens added."""
         index, added = self.index, 0
         for entry in prefix:
@@ -95,6 +101,8 @@ class Replay:
             while index.ram.used + shard.size > index.ram.capacity:
                 victim = index.ram.ranking.worst(now)
                 if victim is None:
+                    return added
+                if is_choosy and not index.ram.ranking.prefers(entry.visit, victim, now):
                     return added
                 index.remove_from_ram(victim, victim.ram, Reason.EVICTED)
                 index.prune(victim)

@@ -22,7 +22,7 @@ class HintReader:
         hints.read_params(compat.params_of(request))
         hints.read_envelope(request.kv_hints)
         if request.sampling_params is not None:  # P/D routers replace kv_transfer_params
-            hints.read_store(request.sampling_params.extra_args or {}, "kvtier_store")
+            hints.read_flat(request.sampling_params.extra_args or {})
         if hints.problems and time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
             log.warning("kvtier: request %r: %r", request.request_id, hints.problems[0])

@@ -7,7 +7,7 @@ from kvtier import protocol
 from kvtier.core.index.entry import Entry, Hold, SlotState
 from kvtier.core.index.listener import Reason
 from kvtier.core.requests.trails import Trails
-from kvtier.core.requests.transfers.job import Job, JobState
+from kvtier.core.requests.transfers.job import Job, JobState, Worker
 from kvtier.core.tiers.ram import chunk_of, slot_of
 from kvtier.core.tiers.storage import Storage
 
@@ -50,7 +50,7 @@ class StoreGrants:
             self._storage.ram.devices.spare(entry)
 
     def grant(self, job: StoreJob, now: float) -> Hold | JobState | Reason | None:
-        """A pin on a slot for its next chunk, or None if RAM has that, or as for a load.
+        """A pin on a slot for its next chunk, or None if RAM has or declines it, or as for a load.
 
         It does not rely on a read, which may fail, nor for long on another store, which may hang.
         """
@@ -59,6 +59,10 @@ class StoreGrants:
             return refusal
         self._storage.index.catch_up(chunk.entry)
         if chunk.in_ram:
+            return None
+        # A write-back's turn has ended, so the policy knows what it is worth.
+        is_optional = job.is_write_back and not self._is_wanted(chunk.entry)
+        if is_optional and not ram.is_worth_room(chunk, now):
             return None
         if self.can_leave_to_another(job, now):
             return JobState.WAITS_FOR_CHUNK
@@ -97,6 +101,11 @@ class StoreGrants:
                 self._storage.write_behind(chunk, now, transient=chunk.entry in job.transient)
         else:
             ram.abandon_fill(pin, Reason.LATE)
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        """By a waiting request or a hint, or as another shard's part of it is in RAM."""
+        others = (hold for hold in entry.holds or () if not isinstance(hold.owner, Worker))
+        return bool(entry.ram or entry in self._storage.ram.fills) or any(others)
 
     def _refusal(self, job: StoreJob, entry: Entry) -> Reason | None:
         if job.clears != self.clears or job.is_outdated:
