@@ -24,12 +24,13 @@ class NeverPromotes(Reuse):
 
 
 class EndsLate(Replay):
-    """A request ends once its output is generated, as in a server."""
+    """A server with no write-back: it stores at once, and a turn ends after its output."""
 
     TOKENS_PER_SECOND = 50
 
     def __init__(self, policy, ram_tokens):
         super().__init__(policy, ram_tokens)
+        self.writes_back = False
         self._running = []
 
     def rate(self, requests):

@@ -230,6 +230,7 @@ def test_a_write_back_does_not_renew_an_age():
     request = engine.serve("abcd")
     engine.tell(protocol.OnDevice(request.ticket, request.prefix_hashes))
     engine.serve("wxyz")
+    engine.retain("abcd")  # so that RAM takes it back
     request._transfer(protocol.Store, 0, 4, is_write_back=True)
     world.run()
     assert hit(engine, "abcd", b"") == 4

@@ -15,10 +15,11 @@ _MIN_HISTORY = 4096  # chains
 _CHUNKS_PER_RECORD = 48  # beyond that minimum, history grows with the largest tier
 _SHADOW_SLOTS = 1024  # with fewer, luck decides a close duel
 _DUEL_HALF_LIFE = 8  # in tier capacities of requested bytes
+_DUEL_MARGIN = 1 / 4  # of the tier. Where little hits, one lucky prompt would decide it
 
 
 class _GuardedRanking(SampledRanking[Any]):
-    """Follows the learned score, except while LRU misses less in a pair of shadows."""
+    """Follows the learned score, except while LRU misses clearly less in a pair of shadows."""
 
     def __init__(self, learned: Score, capacity: int) -> None:
         super().__init__(learned)
@@ -33,7 +34,7 @@ class _GuardedRanking(SampledRanking[Any]):
 
     @property
     def follows_lru(self) -> bool:
-        return self._lead < 0
+        return self._lead < -_DUEL_MARGIN * self.capacity
 
     def duel(self, sample: Sequence[bytes], chunk_bytes: int, visit: Visit) -> Sequence[bytes]:
         """Serve a request in both shadows. Gives the keys that they sampled."""

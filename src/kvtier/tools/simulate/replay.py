@@ -43,6 +43,7 @@ class Replay:
     def __init__(self, policy: Policy, ram_tokens: int, disk_tokens: int = 0) -> None:
         self.index = Index(policy, ram_tokens, disk_tokens)
         self.hits = Hits()
+        self.writes_back = not disk_tokens
         self._holds = Holds(self.index, free=lambda slot: None)
         self._now = -math.inf
 
@@ -63,13 +64,13 @@ class Replay:
                 break
         for entry in prefix:
             entry.visit = visit
-        if index.disk.capacity:
+        if self.writes_back:  # after the turn, and only in place of something worth less
+            self._end(request, visit, self._now)
+            self._store_in_ram(prefix, shard, self._now, is_choosy=True)
+        else:
             self._store_in_ram(prefix, shard, self._now)
             self._store_on_disk(prefix, shard, self._now)
             self._end(request, visit, self._now)
-        else:  # as a write-back is: after the turn, and only in place of something worth less
-            self._end(request, visit, self._now)
-            self._store_in_ram(prefix, shard, self._now, is_choosy=True)
         self._holds.release(hold)
 
     def _end(self, request: Request, visit: Visit, now: float) -> None:
