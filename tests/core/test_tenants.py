@@ -224,12 +224,12 @@ def test_no_use_or_move_keeps_a_chunk_past_the_age_limit(restart):
 
 @pytest.mark.fault(26)
 def test_a_write_back_does_not_renew_an_age():
-    engine = Engine(world := World(pages=4, disks=0, max_age=160.0))
+    engine = Engine(world := World(pages=8, disks=0, max_age=160.0))
     engine.serve("abcd")
     world.run(100, tick=5)
     request = engine.serve("abcd")
     engine.tell(protocol.OnDevice(request.ticket, request.prefix_hashes))
-    engine.serve("wxyz")
+    engine.serve("stuvwxyz")
     engine.retain("abcd")  # so that RAM takes it back
     request._transfer(protocol.Store, 0, 4, is_write_back=True)
     world.run()
