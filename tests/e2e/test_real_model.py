@@ -177,7 +177,28 @@ def test_kv_outlives_kill_9_of_the_engine_and_the_server(server, first):
     assert warm.agrees_with(cold)
 
 
+def test_callers_hints_and_ids_pass_through_vllms_routes(server, first):
+    server.clear()
+    tokens = prompt(TOKENS)
+    ask(first, tokens, kv_transfer_params={"kvtier": {"store": False}})
+    ask(first, prompt(TOKENS), vllm_xargs={"kvtier_store": 0})
+    settle(server, first)
+    assert not server.status()["tiers"]["ram"]["chunks"]
+
+    hints = {"kvtier": {"retain": "session", "warm": {"lease": 1}}}
+    reply = ask(first, tokens, {"X-Request-Id": "mine"}, cache_salt="s", kv_transfer_params=hints)
+    settle(server, first)
+    assert "kvtier.warm" in reply.params["kvtier_errors"][0]
+    (trace,) = json.loads(server.call("/requests/mine"))["engines"]
+    assert server.status()["tenants"][trace["tenant"]]["retained_bytes"]
+
+    body = {"model": first.model, "input": "Hello", "max_output_tokens": 2}
+    response = json.loads(post(f"{first.url}/v1/responses", body))
+    assert json.loads(server.call(f"/requests/{response['id']}"))["engines"]
+
+
 def test_two_nodes_share_a_remote_and_serve_on_without_it(server, first, second, folder):
+    """Comes last: it takes the second engine's link away."""
     remote = Valkey(folder / "valkey")
     server.stop()
     (folder / "link").unlink()
@@ -212,23 +233,3 @@ def test_two_nodes_share_a_remote_and_serve_on_without_it(server, first, second,
         remote.kill()
         alone = ask(second, tokens)
         assert alone.agrees_with(cold) and alone.cached == 0
-
-
-def test_callers_hints_and_ids_pass_through_vllms_routes(server, first):
-    server.clear()
-    tokens = prompt(TOKENS)
-    ask(first, tokens, kv_transfer_params={"kvtier": {"store": False}})
-    ask(first, prompt(TOKENS), vllm_xargs={"kvtier_store": 0})
-    settle(server, first)
-    assert not server.status()["tiers"]["ram"]["chunks"]
-
-    hints = {"kvtier": {"retain": "session", "warm": {"lease": 1}}}
-    reply = ask(first, tokens, {"X-Request-Id": "mine"}, cache_salt="s", kv_transfer_params=hints)
-    settle(server, first)
-    assert "kvtier.warm" in reply.params["kvtier_errors"][0]
-    (trace,) = json.loads(server.call("/requests/mine"))["engines"]
-    assert server.status()["tenants"][trace["tenant"]]["retained_bytes"]
-
-    body = {"model": first.model, "input": "Hello", "max_output_tokens": 2}
-    response = json.loads(post(f"{first.url}/v1/responses", body))
-    assert json.loads(server.call(f"/requests/{response['id']}"))["engines"]

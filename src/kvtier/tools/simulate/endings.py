@@ -20,7 +20,10 @@ _SPELLINGS: dict[Stop, tuple[str, ...]] = {
 }
 _STOPS = {word: stop for stop, words in _SPELLINGS.items() for word in words}
 _WORD = msgspec.json.Decoder(str | None)
-_COUNT = msgspec.json.Decoder(Annotated[int, msgspec.Meta(ge=0, le=2**40)] | None, strict=False)
+# A float, as exports write 7.0 for 7, which msgspec 0.18 does not take for an int.
+_COUNT = msgspec.json.Decoder(
+    Annotated[float, msgspec.Meta(ge=0, le=2**40, multiple_of=1)] | None, strict=False
+)
 _UNREADABLE = (KeyError, ValueError, msgspec.DecodeError)
 _SHOWN_BYTES = 40
 
