@@ -65,6 +65,8 @@ def hit_on_device(engine, tokens, hit):
 
 def test_recurrent_state_with_hashes_finer_than_blocks(serve, server):
     flags = ["--dtype", "bfloat16", "--enable-prefix-caching", "--prefix-match-unit", "16"]
+    # On a CPU with AVX-512 BF16, vLLM would widen the state, and its blocks beyond 256 tokens.
+    flags += ["--mamba-ssm-cache-dtype", "bfloat16"]
     with serve(QWEN, *flags) as engine:
         for length in (520, 600):  # vLLM's own last state is at 512, and then within a block
             tokens = prompt(length)
