@@ -28,6 +28,7 @@ LAYERS = {
     "gemma 3": (["gemma window"] * 5 + ["full"]) * 10 + ["gemma window"] * 2,
     "gpt-oss": ["gpt-oss window", "full"] * 18,
 }
+_PIECE = 256
 _WINDOWS = {"gemma window": 1024, "gpt-oss window": 128, "replayed": 128}
 
 
@@ -77,10 +78,15 @@ def _kind_of(config, params):
 
 def states(seed, tokens):
     """For each position, a number that depends on the seed and all tokens up to it."""
-    state, numbers = zlib.crc32(seed), []
-    for token in tokens:
-        numbers.append(state := zlib.crc32(bytes([token]), state))
-    return np.array(numbers, np.int64)
+    data, pieces = bytes(tokens), [np.array([zlib.crc32(seed)], np.int64)]
+    for start in range(0, len(data), _PIECE):
+        pieces.append(_states_after(int(pieces[-1][-1]), data[start : start + _PIECE]))
+    return np.concatenate(pieces)[1:]
+
+
+@functools.lru_cache(4096)  # each step asks again for the whole prefix
+def _states_after(state, tokens):
+    return np.array([state := zlib.crc32(bytes([token]), state) for token in tokens], np.int64)
 
 
 def next_token(seed, tokens):
