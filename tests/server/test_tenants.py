@@ -27,6 +27,11 @@ from tests.support.servers import (
 SALT = "c2VjcmV0+c2FsdA/=="
 
 
+def wait_for_files(lab, count):
+    """A file that is still being written has a temporary name."""
+    until(lambda: [path.suffix != ".tmp" for path in files(lab.disk)] == [True] * count)
+
+
 def as_tenant(engine, salt, call, chunks=8):
     engine.salt = salt
     return call(engine, f"prompt of {salt}", chunks)
@@ -126,7 +131,7 @@ def test_files_keep_their_age_across_a_restart(lab):
     lab.server(*flags)
     engine = lab.engine()
     assert [load(engine, name, 4) for name in ("old", "young")] == [0, 4]
-    until(lambda: len(files(lab.disk)) == 4)
+    wait_for_files(lab, 4)
 
 
 @pytest.mark.fault(26)
@@ -152,15 +157,15 @@ def test_limits_change_without_a_restart(lab):
     assert (
         change("--disk-quota", f"{tenant_id('a').hex().upper()}={5 * FILE_BYTES}B").returncode == 0
     )
-    until(lambda: len(files(lab.disk)) == 25)
+    wait_for_files(lab, 25)
     code, said = request(
         server, "POST", "/settings", json.dumps({"disk-size": f"{10 * FILE_BYTES}B"})
     )
     assert (code, json.loads(said)["disk_size"]) == (200, "205 kB")
-    until(lambda: len(files(lab.disk)) == 10)
+    wait_for_files(lab, 10)
     assert 'disk_quota = "none"' in change("--disk-size", "1 gb", "--disk-quota", "None").stdout
     as_tenant(engine, "a", store, 30)
-    until(lambda: len(files(lab.disk)) == 35)
+    wait_for_files(lab, 35)
 
     before = server.status()["settings"]
     refusal = change("--disk-size", "2GB", "--ram-quota", f"{SALT}=1GB").stderr
@@ -206,6 +211,6 @@ def test_a_chunk_carries_nothing_of_its_slots_last_owner(lab):
     second = lab.engine(page_bytes=3500)  # so that its slot has padding
     second.kv[:] = 0x55
     assert second.store(hashes_of("second", 1), blocks=[0, SKIP]) == 1
-    until(lambda: len(files(lab.disk)) == 2)
+    wait_for_files(lab, 2)
     (path,) = (each for each in files(lab.disk) if each.name.endswith(".14000"))
     assert set(path.read_bytes()[4096:]) == {0, 0x55}
