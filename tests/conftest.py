@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.servers import lab  # noqa: E402, F401
+
+gc.set_threshold(50_000)  # with torch and vLLM loaded, the default costs a fifth of the time
 
 # These run first, so that neither of the two workers is left with a long file at the end.
 SLOW_FILES = (

@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 NEWEST = Path(sys.prefix, "vllm-newest")
+SEEDS = 12  # of the promise's mixes, which the pinned vLLM runs in full
 
 
 @pytest.mark.e2e
@@ -26,4 +27,4 @@ def test_the_contract_holds_on_the_newest_vllm(half):
     found = python("-c", "import importlib.util as u; print(u.find_spec('vllm').origin)")
     assert found.startswith(str(NEWEST)), "run scripts/setup.sh"
     files = sorted(ROOT.glob("tests/vllm/**/test_*.py"))[half::2]
-    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files)
+    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--seeds={SEEDS}", *files)
