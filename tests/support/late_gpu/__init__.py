@@ -57,6 +57,7 @@ class LateGpu:
         self.hanging, self.released = threading.Event(), threading.Event()
         self._memory, self._pinned, self._mappings = {}, {}, {}
         self._streams = {0: _Stream()}
+        self._failed = set()  # threads that have yet to hear that their kernel failed
         self.model_stream = self._new_stream()
         _gpus[self.index] = self
 
@@ -106,6 +107,11 @@ class LateGpu:
     def on_wait(self, event):
         if stream := _events[event]:
             stream.run_while(lambda: _events[event])
+        # Whichever thread's wait ran the kernel: in CUDA, every call after it would fail.
+        if threading.get_ident() in self._failed:
+            self._failed.remove(threading.get_ident())
+            return UNKNOWN
+        return None
 
     def on_finish(self, stream):
         self._streams[stream].run_while(lambda: self._streams[stream].work)
@@ -164,6 +170,7 @@ class LateGpu:
 
     def on_launch(self, kernel, stream, sources, targets, page_words, words):
         count, size = words // page_words, page_words * _kernels[kernel]
+        launcher = threading.get_ident()
         assert _within(self._memory, sources, 8 * count) and _within(
             self._memory, targets, 8 * count
         )
@@ -183,8 +190,9 @@ class LateGpu:
             self.batches.append(batch := read_table())
             fault = self.fault(batch)
             if fault == "error":
-                raise _Failed
-            self._with_fault(self._mover(batch.pages, early=False), batch, fault)
+                self._failed.add(launcher)
+            else:
+                self._with_fault(self._mover(batch.pages, early=False), batch, fault)
 
         self._streams[stream].work.append(run)
 
@@ -243,10 +251,6 @@ class LateGpu:
         return mapping.ctypes.data
 
 
-class _Failed(Exception):
-    """Work that fails as it runs."""
-
-
 class _Stream:
     def __init__(self):
         self.work = deque()
@@ -273,8 +277,6 @@ def _hook(call, arguments, count):
             if error := getattr(gpu, f"on_{call}")(*arguments):
                 gpu.last_error = error
                 return error
-    except _Failed:
-        return UNKNOWN
     except Exception:
         misuse.append(f"{call}: {traceback.format_exc()}")
         return UNKNOWN
