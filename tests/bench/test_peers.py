@@ -55,9 +55,12 @@ def test_offloading_may_not_fill_the_disk(tmp_path, monkeypatch):
     usage = Plain(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     peer = systems.Offloading("peer", Plain(url="", model=""), tmp_path, disk_size=300)
-    usage.free = 700
-    peer.check_quota()
-    usage.free = 699
+    (tmp_path / "rank").mkdir()
+    (tmp_path / "rank/blocks").write_bytes(bytes(300))
+    for usage.free in (700, 200):  # another program has written the difference
+        peer.check_quota()
+    (tmp_path / "more").write_bytes(bytes(1))
+    usage.free = 199
     with pytest.raises(UserError, match="outgrew --disk-size"):
         peer.check_quota()
 

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -181,12 +182,22 @@ class LMCache(Plain):
 class Offloading(Plain):
     def __init__(self, name: str, engine: BaseEngine, disk: Path, disk_size: int) -> None:
         super().__init__(name, engine)
-        self._disk, self._least_free = disk, shutil.disk_usage(disk).free - disk_size
+        self._disk, self._disk_size = disk, disk_size
+        self._least_free = shutil.disk_usage(disk).free - disk_size
 
     def check_quota(self) -> None:
         """It has none of its own, and would fill the disk."""
-        if shutil.disk_usage(self._disk).free < self._least_free:
+        free = shutil.disk_usage(self._disk).free
+        if free >= self._least_free:
+            return
+        # Others write to this file system too. Its files are many, so they are counted only now.
+        room = self._disk_size
+        for path in self._disk.rglob("*"):
+            with suppress(FileNotFoundError):
+                room -= path.stat().st_size if path.is_file() else 0
+        if room < 0:
             raise UserError("its files outgrew --disk-size: raise that, or lower --device")
+        self._least_free = free - room
 
     def settle(self) -> None:
         time.sleep(_STORE_LAG)
