@@ -27,6 +27,7 @@ class ToyRequest:
     tenant = b""
     is_loading, shares_blocks = False, True
     tokens = prompt_tokens = 600
+    most_cached = 599
 
     def __init__(self, name, blocks):
         self.id, self.blocks = name, blocks

@@ -6,7 +6,7 @@ import pytest
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from kvtier.protocol.keys import tenant_id
-from kvtier.vllm.scheduler.stops import markers_in
+from kvtier.engine.scheduler.stops import markers_in
 from tests.vllm.rig import prompt
 
 SALT = "a-very-secret-salt"

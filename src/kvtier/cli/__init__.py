@@ -32,7 +32,7 @@ app.add_typer(bench.app, name="bench")
 
 @app.callback(invoke_without_command=True)
 def kvtier(version: Annotated[bool, typer.Option("--version", help="Show it.")] = False) -> None:
-    """A tiered KV cache for vLLM."""
+    """A tiered KV cache for vLLM and SGLang."""
     if version:
         print(__version__)
         raise typer.Exit

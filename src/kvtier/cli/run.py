@@ -14,7 +14,8 @@ from kvtier.engine.embedded import ServerKind, attach, unapplied_limits, waiting
 from kvtier.errors import UserError
 from kvtier.protocol.client import is_served
 from kvtier.settings import Settings, load_settings, to_environment
-from kvtier.tools.vllm_flags import CONNECTOR_FLAG, config_file_with, locate
+from kvtier.tools import sglang_command
+from kvtier.tools.engine_flags import CONNECTOR_FLAG, config_file_with, locate
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +24,10 @@ _OURS = {"kv_connector": "KVTierConnector", "kv_connector_module_path": "kvtier.
 
 @with_settings(without=("autostart",))
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- vllm serve MODEL ...")],
+    command: Annotated[list[str], typer.Argument(metavar="-- vllm serve MODEL ... | sglang serve MODEL ...")],
     settings: Settings,
 ) -> None:
-    """Run vLLM with the cache wired in. A server that it starts ends with its last engine."""
+    """Run vLLM or SGLang with the cache. A server that it starts ends with its last engine."""
     program = locate(command[0])
     arguments = wired(command)
     settings = with_connector_keys(settings, arguments)
@@ -42,8 +43,8 @@ def run(
         log.warning("%s", notice)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        # Becoming vLLM leaves signals and the exit code exactly as they would be without us.
-        # Settings travel as variables because vLLM logs its arguments.
+        # Becoming the engine leaves signals and the exit code exactly as they would be without us.
+        # Settings travel as variables because engines log their arguments.
         os.execve(program, arguments, os.environ | to_environment(settings))
     except OSError as error:
         raise UserError(f"Cannot run {program!r}: {error.strerror}") from None
@@ -51,6 +52,8 @@ def run(
 
 def wired(command: list[str]) -> list[str]:
     """The command with our connector in it, beside any that it had."""
+    if sglang_command.starts_sglang(command):
+        return sglang_command.wired(command)
     rest, config = _take_config(command)
     if config.get("kv_connector") in (None, _OURS["kv_connector"]):
         config = {"kv_role": "kv_both"} | config | _OURS
@@ -75,7 +78,11 @@ def wired(command: list[str]) -> list[str]:
 
 def with_connector_keys(settings: Settings, arguments: list[str]) -> Settings:
     """The settings, overridden by the connector's keys in a command from `wired`."""
-    return load_settings(_our_keys(json.loads(arguments[-1])), to_environment(settings))
+    if sglang_command.starts_sglang(arguments):
+        keys = sglang_command.settings_in(arguments)
+    else:
+        keys = _our_keys(json.loads(arguments[-1]))
+    return load_settings(keys, to_environment(settings))
 
 
 def _our_keys(config: dict[str, Any]) -> dict[str, Any]:

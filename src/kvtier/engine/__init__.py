@@ -1,1 +1,1 @@
-"""An engine's side of the cache. It imports no engine, and `kvtier.vllm` translates for it."""
+"""An engine's side of the cache. It imports no engine: `vllm/` and `sglang/` translate for it."""

@@ -65,10 +65,11 @@ class Copies(NamedTuple):
 
 
 class Layout:
-    def __init__(self, groups: Sequence[Sequence[Pages]], blocks: int) -> None:
+    def __init__(self, groups: Sequence[Sequence[Pages]], blocks: int | Sequence[int]) -> None:
+        """`blocks` is how many there are: in all groups alike, or in each."""
         self.groups = [_joined(layers) for layers in groups]
         self.block_bytes = [sum(pages.size for pages in group) for group in self.groups]
-        self.blocks = blocks
+        self.blocks = [blocks] * len(groups) if isinstance(blocks, int) else list(blocks)
         self._columns = [np.array(group, np.int64).reshape(-1, 3).T for group in self.groups]
 
     def plan(
@@ -99,8 +100,8 @@ class Layout:
         block_bytes = self.block_bytes[group]
         counts = np.array([len(blocks) for blocks, _ in slots])
         blocks = np.fromiter(chain.from_iterable(blocks for blocks, _ in slots), np.int64)
-        if blocks.min() < SKIP or blocks.max() >= self.blocks:
-            raise IndexError(f"a block is not among the device's {self.blocks}")
+        if blocks.min() < SKIP or blocks.max() >= self.blocks[group]:
+            raise IndexError(f"a block is not among the device's {self.blocks[group]}")
         starts = np.array([slot for _, slot in slots]) - (counts.cumsum() - counts) * block_bytes
         places = starts.repeat(counts) + np.arange(len(blocks)) * block_bytes
         wanted = blocks != SKIP

@@ -20,6 +20,7 @@ class Group(Struct, frozen=True):
     recurrent: bool = False  # a block holds the state after its last token; the window is 1
     tiled: bool = False  # the window does not slide, but starts anew at each multiple of its size
     rebuilt: bool = False  # the engine makes its blocks anew after a hit, so they are not stored
+    trimmed: bool = False  # the engine keeps the window only behind a block that it stops at
 
 
 class Geometry(Struct, frozen=True):
@@ -29,8 +30,8 @@ class Geometry(Struct, frozen=True):
     @classmethod
     def fit(cls, groups: tuple[Group, ...], wanted_tokens: int) -> "Geometry":
         unit = math.lcm(*(group.block_tokens for group in groups))
-        if any(group.recurrent for group in groups):
-            # vLLM picks the block boundaries at which it saves state. Each must end a chunk.
+        if any(group.recurrent or group.trimmed for group in groups):
+            # The engine picks the block boundaries at which it has these. Each must end a chunk.
             return cls(groups, unit)
         return cls(groups, math.ceil(wanted_tokens / unit) * unit)
 

@@ -5,7 +5,7 @@ The id names one KV group on one shard, with all that decides how its bytes are 
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -14,6 +14,7 @@ HASH_BYTES = 16
 SHARD_ID_BYTES = 8
 KEY_BYTES = HASH_BYTES + SHARD_ID_BYTES
 TENANT_BYTES = 8
+_FINGERPRINT_TOKENS = 256
 
 
 def digest(fields: Mapping[str, object]) -> bytes:
@@ -27,6 +28,12 @@ def prefix_hash(salt: bytes, block_hash: bytes) -> bytes:
 
 def shard_id(fields: Mapping[str, object]) -> bytes:
     return digest(fields)[:SHARD_ID_BYTES]
+
+
+def fingerprint(tokens: Sequence[int], adapter: str | None) -> bytes:
+    """The same for a prompt in every engine, namespace and tenant. It is not stored."""
+    content = msgspec.msgpack.encode([list(tokens[:_FINGERPRINT_TOKENS]), adapter])
+    return hashlib.sha256(content).digest()[:HASH_BYTES]
 
 
 def tenant_id(salt: str | None) -> bytes:

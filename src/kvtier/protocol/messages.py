@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from kvtier.protocol.geometry import Group
 from kvtier.protocol.keys import HASH_BYTES, SHARD_ID_BYTES, TENANT_BYTES
 
-VERSION = 5
+VERSION = 6
 MAX_FRAME_BYTES = 8 << 20
 MAX_CHUNKS = 1 << 15  # chunks of one shard in one call
 MAX_OPEN = 1 << 14  # tickets, or transfers, on one connection

@@ -4,15 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from kvtier.errors import UserError
-
-
-class Refusal(UserError, SystemExit):
-    """If nobody catches it, Python ends with its one line and no traceback."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        self.code = f"kvtier: {message}"
+from kvtier.errors import Refusal, UserError
 
 
 def install(connector: str) -> None:

@@ -79,18 +79,18 @@ def _noting_fault(faults: dict[str, str], path: str) -> Iterator[None]:
 
 
 def _trial_bytes(layout: Layout, page_sizes: int) -> int:
-    whole_kv = layout.blocks * max(layout.block_bytes)
+    whole_kv = max(layout.blocks) * max(layout.block_bytes)
     most = min(_TRIAL_BYTES, _ALL_SIZES_BYTES // page_sizes, whole_kv)
     return max(1, most // _MEBIBYTE) * _MEBIBYTE
 
 
 def _examine(trials: Trials, path: Path, layout: Layout, sizes: list[int]) -> _Result:
     """Scratch memory comes first, so that a path that is broken never touches the KV."""
-    pages = min(MAX_BATCH_PAGES, layout.blocks * max(map(len, layout.groups)))
+    pages = min(MAX_BATCH_PAGES, max(layout.blocks) * max(map(len, layout.groups)))
     speeds = {size: trials.on_scratch(path, [min(size, trials.size)], pages) for size in sizes}
-    for layers in dict.fromkeys(map(tuple, layout.groups)):
+    for layers, blocks in dict.fromkeys(zip(map(tuple, layout.groups), layout.blocks, strict=True)):
         if layers:
-            trials.on_kv(path, layers, layout.blocks)
+            trials.on_kv(path, layers, blocks)
     return _Result(path, speeds)
 
 

@@ -37,13 +37,13 @@ class Adapters:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._reader = ThreadPoolExecutor(1, "kvtier-lora")
-        self._seen: dict[tuple[int, str], _Seen] = {}
+        self._seen: dict[tuple[int | str, str], _Seen] = {}
 
-    def identify(self, number: int, path: str) -> AdapterIdentity:
+    def identify(self, number: int | str, path: str) -> AdapterIdentity:
         reading = self._reader.submit(self._identify, number, path)
         return AdapterIdentity(reading, time.monotonic() + self._timeout)
 
-    def _identify(self, number: int, path: str) -> bytes | None:
+    def _identify(self, number: int | str, path: str) -> bytes | None:
         try:
             files = _files(path)
             stamps = [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, files)]

@@ -5,11 +5,19 @@ import json
 import os
 
 _LONGEST_READABLE = 120
+_NOT_THE_MODEL = ("_name_or_path", "transformers_version", "_commit_hash")
 
 
 def new_epoch() -> str:
     """A value that no other engine has, for KV that must not be shared."""
     return os.urandom(16).hex()
+
+
+def without_paths(config: object) -> object:
+    """A model's config, less what says only where and how it was saved."""
+    if not isinstance(config, dict):
+        return config
+    return {str(k): without_paths(v) for k, v in config.items() if k not in _NOT_THE_MODEL}
 
 
 def readable(value: object) -> str:

@@ -30,6 +30,10 @@ class EngineRequest(Protocol):
         """Of the prompt and the output so far."""
 
     @property
+    def most_cached(self) -> int:
+        """The longest hit that the engine can use. It always computes the last token."""
+
+    @property
     def prompt_tokens(self) -> int: ...
 
     @property

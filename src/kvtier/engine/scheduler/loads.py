@@ -106,9 +106,9 @@ class Loads:
         """All whole chunks, but for the last token's block, which the engine always computes."""
         if state.handoff.role is not HandoffRole.NONE:
             return False
-        tokens, geometry = state.request.tokens, self._session.geometry
+        request, geometry = state.request, self._session.geometry
         size, block = geometry.chunk_tokens, geometry.block_tokens
-        return min(tokens // size * size, (tokens - 1) // block * block) <= on_device
+        return min(request.tokens // size * size, request.most_cached // block * block) <= on_device
 
     def _follow(self, state: RequestState, on_device: int) -> bool:
         """Wait for another's load, unless one has just failed to give the request this chunk."""
@@ -187,13 +187,13 @@ class Loads:
         return on_device // geometry.chunk_tokens < counted_on
 
     def _tokens_in(self, state: RequestState, chunks: int) -> int:
-        """The use of a hit of so many chunks. The engine must compute the last token."""
+        """The use of a hit of so many chunks."""
         lookup = state.ticket.lookup
         assert lookup is not None
         tokens = chunks * self._session.geometry.chunk_tokens
         if lookup.tail_end and chunks == len(lookup.prefix_hashes):
             tokens = lookup.tail_end
-        return min(tokens, state.request.tokens - 1)
+        return min(tokens, state.request.most_cached)
 
 
 def _led_to(state: RequestState) -> int:

@@ -255,7 +255,7 @@ def _lookup_for(state: RequestState, geometry: Geometry, on_device: int) -> prot
         ticket.number,
         ticket.hasher.prefix_hashes(tokens),
         start=on_device // geometry.chunk_tokens,
-        limit=request.tokens,
+        limit=min(request.tokens, request.most_cached + geometry.chunk_tokens - 1),
         priority=request.priority,
         request_id=request.id[:512],
         prompt_tokens=request.prompt_tokens,
@@ -267,8 +267,7 @@ def _lookup_for(state: RequestState, geometry: Geometry, on_device: int) -> prot
     if lookup.prefix_hashes:
         lookup.fingerprint = request.fingerprint()
     if geometry.has_windows or geometry.has_rebuilt:
-        # The engine must compute the last token. Only full attention can go on within a chunk.
-        lookup.limit -= 1
+        lookup.limit = request.most_cached  # only full attention can go on within a chunk
     if _is_handing_off(state) and len(lookup.prefix_hashes) < most_chunks:
         _add_handoff(lookup, handoff, ticket.hasher.with_tail(handoff.name, handoff.end))
     if not _wants_hit(state):

@@ -1,5 +1,6 @@
 """Follows each request from its arrival to its last store. The methods are in that order."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +19,10 @@ from kvtier.engine.scheduler.write_back import WriteBack
 from kvtier.engine.transfer import Load, Store
 from kvtier.protocol import Bypass, SchedulerHello, Source, Stalled, Stop
 
+log = logging.getLogger(__name__)
+
 _STALL_REPORT_SECONDS = 0.1
+_QUIET_SECONDS = 30.0  # after a warning of a bad hint
 
 
 class RequestTracker:
@@ -42,6 +46,7 @@ class RequestTracker:
         self._stalls = StallTimer(self.speed)
         self._prompt_tokens: Counter[Source] = Counter()
         self._step_seconds = 0.0  # of the next step, if it only decodes
+        self._quiet_until = 0.0
         self._deferred = False  # in this step, a request waits for an answer or a leader
 
     @property
@@ -60,6 +65,9 @@ class RequestTracker:
         decodes: bool = False,
     ) -> RequestState:
         """Its lookup goes out at once, so that the prefetch runs while it queues."""
+        if hints and hints.problems and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+            log.warning("kvtier: request %r: %r", request.id, hints.problems[0])
         self.write_back.report_losses()
         ticket, origin = self.session.new_ticket(), Origin(request.tenant, time.time())
         state = RequestState(
@@ -190,7 +198,8 @@ def _sources(state: RequestState, cached: int, on_device: int) -> dict[Source, i
     }
     load = state.load
     if load.status is LoadStatus.TRIED and load.plan is not None and cached > on_device:
-        tokens |= load.plan.sources(cached)
+        tokens |= load.plan.sources(min(cached, load.plan.end))
+        tokens["device"] += max(0, cached - load.plan.end)  # others have gone on since
     else:
         tokens["handoff"] = cached - on_device  # another connector brought them
     return {source: count for source, count in tokens.items() if count}

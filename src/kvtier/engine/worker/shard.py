@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from kvtier.engine.copiers.base import NO_FENCE, Device, describe
+from kvtier.engine.copiers.base import NO_FENCE, Device, Fence, describe
 from kvtier.engine.copiers.copier import Copier
 from kvtier.engine.copiers.selftest import Choice, self_test
 from kvtier.engine.layout import Layout
@@ -82,12 +82,12 @@ class Shard:
         """The engine has captured its graphs. Its first step says as much."""
         self._pools.begin_serving()
 
-    def start(self, transfers: Sequence[Transfer]) -> None:
-        """They begin once the device has done all that was queued before this call."""
+    def start(self, transfers: Sequence[Transfer], fence: Fence | None = None) -> None:
+        """They begin after the fence: by default, all that was queued before this call."""
         self.begin_serving()
         if not transfers:
             return
-        fence = self._device.fence()
+        fence = fence or self._device.fence()
         for transfer in transfers:
             ours = [chunk for chunk in transfer.chunks if self._layout.block_bytes[chunk.group]]
             lane = self._loads if isinstance(transfer, Load) else self._stores
@@ -127,7 +127,7 @@ class UncachedShard:
     def begin_serving(self) -> None:
         pass
 
-    def start(self, transfers: Sequence[Transfer]) -> None:
+    def start(self, transfers: Sequence[Transfer], fence: Fence | None = None) -> None:
         self._failed += [LaneJob(transfer, NO_FENCE) for transfer in transfers]
 
     def wait_for_a_job(self) -> None:

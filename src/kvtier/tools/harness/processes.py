@@ -240,7 +240,7 @@ class Metrics:
 
 
 class BaseEngine(Process):
-    """vLLM, whatever command starts it."""
+    """An engine, whatever command starts it. The routes are vLLM's."""
 
     model = ""
 

@@ -1,14 +1,11 @@
 """A request's prefix hashes, from vLLM's block hashes. They are part of key format 1."""
 
-import hashlib
 from array import array
 from typing import Any
 
 import msgspec
 
 from kvtier.protocol import keys
-
-_FINGERPRINT_TOKENS = 256
 
 
 class VllmHasher:
@@ -52,9 +49,7 @@ class VllmHasher:
 
 
 def fingerprint(request: Any) -> bytes:
-    start = list(request.all_token_ids[:_FINGERPRINT_TOKENS])
-    content = msgspec.msgpack.encode([start, _adapter(request)])
-    return hashlib.sha256(content).digest()[: keys.HASH_BYTES]
+    return keys.fingerprint(request.all_token_ids, _adapter(request))
 
 
 def _tenant(request: Any) -> list[str | None]:

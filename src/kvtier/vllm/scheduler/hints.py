@@ -1,32 +1,19 @@
 """Where a vLLM request has its caller's hints, and what goes back to the caller."""
 
-import logging
 import sys
-import time
 from typing import Any
 
 from kvtier.engine.scheduler.hints import Hints
 from kvtier.vllm import compat
 
-log = logging.getLogger(__name__)
 
-_QUIET_SECONDS = 30.0
-
-
-class HintReader:
-    def __init__(self) -> None:
-        self._quiet_until = 0.0
-
-    def read(self, request: Any) -> Hints:
-        hints = Hints()
-        hints.read_params(compat.params_of(request))
-        hints.read_envelope(request.kv_hints)
-        if request.sampling_params is not None:  # P/D routers replace kv_transfer_params
-            hints.read_flat(request.sampling_params.extra_args or {})
-        if hints.problems and time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _QUIET_SECONDS
-            log.warning("kvtier: request %r: %r", request.request_id, hints.problems[0])
-        return hints
+def hints_of(request: Any) -> Hints:
+    hints = Hints()
+    hints.read_params(compat.params_of(request))
+    hints.read_envelope(request.kv_hints)
+    if request.sampling_params is not None:  # P/D routers replace kv_transfer_params
+        hints.read_flat(request.sampling_params.extra_args or {})
+    return hints
 
 
 def params_for_caller(hints: Hints, request: Any) -> dict[str, Any]:

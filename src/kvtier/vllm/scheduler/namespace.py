@@ -8,9 +8,8 @@ from typing import Any
 import vllm
 
 from kvtier.engine.identity import weights
-from kvtier.engine.identity.namespace import new_epoch, readable
+from kvtier.engine.identity.namespace import new_epoch, readable, without_paths
 
-_NOT_THE_MODEL = ("_name_or_path", "transformers_version", "_commit_hash")
 _MULTIMODAL = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -64,11 +63,6 @@ def _hash_seed(algorithm: str) -> str:
 
 
 def _architecture(model: Any) -> Any:
-    def without_paths(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {str(k): without_paths(v) for k, v in value.items() if k not in _NOT_THE_MODEL}
-
     return without_paths(model.hf_config.to_dict())
 
 

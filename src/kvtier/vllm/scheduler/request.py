@@ -28,6 +28,10 @@ class VllmRequest:
         return int(self.native.num_tokens)
 
     @property
+    def most_cached(self) -> int:
+        return self.tokens - 1
+
+    @property
     def prompt_tokens(self) -> int:
         return int(self.native.num_prompt_tokens)
 

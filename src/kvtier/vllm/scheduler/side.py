@@ -23,7 +23,7 @@ from kvtier.vllm.machines import count_machines
 from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id, engine_name
 from kvtier.vllm.scheduler import handoff, namespace
 from kvtier.vllm.scheduler.events import Events
-from kvtier.vllm.scheduler.hints import HintReader, params_for_caller
+from kvtier.vllm.scheduler.hints import hints_of, params_for_caller
 from kvtier.vllm.scheduler.request import VllmBlocks, VllmRequest, tokens_with_kv
 from kvtier.vllm.scheduler.retention import Retention, back_whole_steps
 from kvtier.vllm.scheduler.stops import Stops
@@ -53,7 +53,6 @@ class SchedulerSide:
         self._replay_tokens = _replay_tokens(kv_cache_config)
         if self._keep_partial_loads and hello.machines == 1 and manager.enable_caching:
             hello.device_tokens = manager.block_pool.num_gpu_blocks * hello.groups[0].block_tokens
-        self._hints = HintReader()
         self._stops = Stops(vllm_config.model_config)
         self._adapters = Adapters(settings.timeout)
         self._blocks = VllmBlocks(manager.block_pool)
@@ -89,7 +88,7 @@ class SchedulerSide:
         if lora:
             adapter = self._adapters.identify(lora.lora_int_id, lora.lora_path)
         view = VllmRequest(request, self._manager, self._hash_tokens, self._lookahead)
-        hints, decodes = self._hints.read(request), handoff.is_decoder(request)
+        hints, decodes = hints_of(request), handoff.is_decoder(request)
         self.tracker.arrive(view, access, its_handoff, adapter, hints, bypass, decodes)
 
     def may_load(self, request: Any) -> bool:
@@ -103,7 +102,7 @@ class SchedulerSide:
         state = self.tracker.requests.get(request.request_id)
         if state is None:
             return 0
-        self.weights.in_use()
+        self.weights.in_use(self._config.cache_config.enable_prefix_caching)
         state.request.fork = request.shared_prefix_boundary
         tokens = self.tracker.plan_load(state, on_device)
         if tokens is not None:
@@ -122,7 +121,7 @@ class SchedulerSide:
     def schedule(self, output: Any) -> ConnectorMetadata:
         tracker, states = self.tracker, self.tracker.requests
         if output.num_scheduled_tokens:
-            self.weights.in_use()
+            self.weights.in_use(self._config.cache_config.enable_prefix_caching)
         tracker.begin_step()
         for request_id in output.preempted_req_ids or ():
             if request_id in states:

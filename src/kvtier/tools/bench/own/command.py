@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from kvtier.errors import UserError
-from kvtier.tools.vllm_flags import CONNECTOR_FLAG, config_file_with, flag_of, locate, values
+from kvtier.tools.engine_flags import CONNECTOR_FLAG, config_file_with, flag_of, locate, place_of, values
 
 DEVICE_FLAG = "--kv-cache-memory-bytes"
 _HIDDEN = "(set)"
@@ -62,10 +62,10 @@ def starts_vllm(words: Sequence[str]) -> bool:
 def parse(words: Sequence[str], given: frozenset[str] = frozenset()) -> Command:
     _check_program(words)
     for flag, reason in _REFUSED.items():
-        if place := _place_of(flag, words):
+        if place := place_of(flag, words):
             raise UserError(f"take {flag} out of {place}: {reason}")
     for flag in (DEVICE_FLAG, "--num-gpu-blocks-override"):
-        if "device" in given and (place := _place_of(flag, words)):
+        if "device" in given and (place := place_of(flag, words)):
             raise UserError(f"--device and {flag} in {place} both size the device: give one")
     _check_allocator(words)
     run = [locate(words[0]), *words[1:]]
@@ -92,19 +92,12 @@ def _check_program(words: Sequence[str]) -> None:
 def _check_allocator(words: Sequence[str]) -> None:
     """vLLM would run without a cache, and then refuse every connector."""
     setting = " ".join([os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""), *words])
-    exempt = any(_place_of(f, words) for f in ("--enable-cumem-allocator", "--enable-sleep-mode"))
+    exempt = any(place_of(f, words) for f in ("--enable-cumem-allocator", "--enable-sleep-mode"))
     if "expandable_segments:True" in setting and not exempt:
         raise UserError(
             "vLLM takes no connector with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True: "
             "unset that, or add --enable-cumem-allocator to the command"
         )
-
-
-def _place_of(flag: str, words: Sequence[str]) -> str | None:
-    if values(words, flag) is not None:
-        return "the command"
-    path = config_file_with(words, flag)
-    return path and repr(path)
 
 
 def _api_key(words: Sequence[str]) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 from kvtier.tools.bench.own.command import DEVICE_FLAG, Command
 from kvtier.tools.bench.systems import EngineFactory
 from kvtier.tools.harness.processes import HOST, VLLM_ENV, BaseEngine, free_port
-from kvtier.tools.vllm_flags import CONNECTOR_FLAG
+from kvtier.tools.engine_flags import CONNECTOR_FLAG
 
 # These describe the engine. Other KVTIER_* variables may name a production cache.
 _ENGINE_VARIABLES = ("KVTIER_WEIGHTS_ID", "KVTIER_COPY_PATH", "KVTIER_PREFILL_SPEED")

@@ -1,4 +1,4 @@
-"""Reading a user's vLLM command line, for `kvtier run` and `kvtier bench`."""
+"""Reading a user's vLLM or SGLang command line, for `kvtier run` and `kvtier bench`."""
 
 import os
 import re
@@ -48,3 +48,11 @@ def config_file_with(command: Sequence[str], flag: str) -> str | None:
     text = re.sub(r"(?m)(^|\s)#.*", "", text).replace("_", "-")
     key = rf"""(?<![\w-]){flag.removeprefix("--")}(\.\S*?)?["']?\s*:(?![ \t]*(?i:false|null)\b)"""
     return paths[0] if re.search(key, text) else None
+
+
+def place_of(flag: str, command: Sequence[str]) -> str | None:
+    """Where the flag is set, for a message."""
+    if values(command, flag) is not None:
+        return "the command"
+    path = config_file_with(command, flag)
+    return path and repr(path)

@@ -1,0 +1,78 @@
+"""Runs in SGLang's environment: imports SGLang once, and forks an engine for each line of input.
+
+Each of an engine's three processes would otherwise take 15 s over its imports.
+"""
+
+# ruff: noqa: E402
+import gc
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import traceback
+
+gc.disable()
+
+import sglang.srt.entrypoints.http_server  # noqa: F401
+import sglang.srt.managers.scheduler
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+from sglang.srt.models.registry import ModelRegistry  # noqa: F401
+
+gc.freeze()
+gc.enable()
+
+# SGLang's other ways to compute MLA need kernels that a CPU lacks.
+handlers.AttentionBackendRegistry.register(
+    "torch_native", lambda *_: handlers.AttnForwardMethod.MLA
+)
+
+
+def reading_windows(attend):
+    """This backend writes a window's KV to the window's slots, but reads the full layers' slots."""
+
+    def translated(backend, query, output, keys, values, slots, *args, **kwargs):
+        if kwargs["sliding_window_size"] and backend.use_sliding_window_kv_pool:
+            slots = backend.token_to_kv_pool.full_to_swa_index_mapping[slots.long()]
+        return attend(backend, query, output, keys, values, slots, *args, **kwargs)
+
+    return translated
+
+
+for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+    setattr(TorchNativeAttnBackend, name, reading_windows(getattr(TorchNativeAttnBackend, name)))
+
+_set_start_method = multiprocessing.set_start_method
+multiprocessing.set_start_method = lambda _, force: _set_start_method("fork", force)
+
+
+def serve(command, variables, log, patch):
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with open(log, "ab") as output, open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    os.environ.clear()
+    os.environ.update(variables)
+    exec(patch, {})
+    sys.argv = command[2:]
+    runpy.run_module(command[2], run_name="__main__")
+
+
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+for line in sys.stdin:
+    if pid := os.fork():
+        print("forked", pid, flush=True)
+        continue
+    try:
+        serve(**json.loads(line))
+    except SystemExit as end:
+        print(end.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    sys.stderr.flush()
+    os._exit(1)
+os._exit(0)
