@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvtier.tools import sglang_command
 from kvtier.tools.harness.processes import _inherited, wait_until
-from kvtier.tools.harness.sglang import CPU_ENV, SGLANG_ENV, SglangEngine, cpu_command
+from kvtier.tools.harness.sglang import CPU_ENV, CPU_FLAGS, SGLANG_ENV, SglangEngine
 from tests.support.serving import TINY_SPEED, Reply, post
 
 BIN = Path(__file__).parents[2] / ".venv/sglang/bin"
@@ -23,7 +23,8 @@ FLAGS += ("--max-running-requests", "8")
 
 
 def command(model, *flags):
-    return cpu_command(model, *FLAGS, *flags, python=PYTHON)
+    launcher = [PYTHON, "-m", "sglang.launch_server", "--model-path", str(model)]
+    return [*launcher, *CPU_FLAGS, *FLAGS, *flags]
 
 
 @functools.cache

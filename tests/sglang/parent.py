@@ -15,8 +15,6 @@ import traceback
 
 gc.disable()
 
-import sglang.srt.entrypoints.http_server  # noqa: F401
-import sglang.srt.managers.scheduler
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 from sglang.srt.models.registry import ModelRegistry  # noqa: F401

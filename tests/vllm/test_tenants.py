@@ -5,8 +5,8 @@ import json
 import pytest
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
-from kvtier.protocol.keys import tenant_id
 from kvtier.engine.scheduler.stops import markers_in
+from kvtier.protocol.keys import tenant_id
 from tests.vllm.rig import prompt
 
 SALT = "a-very-secret-salt"

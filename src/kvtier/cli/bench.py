@@ -12,7 +12,7 @@ from kvtier.cli.groups import group_of, with_groups
 from kvtier.errors import UserError
 from kvtier.printable import printable
 from kvtier.tools.bench import options
-from kvtier.tools.bench.own.command import Command, parse, starts_vllm
+from kvtier.tools.bench.own.command import Command, parse, starts_engine
 
 app = typer.Typer(
     help="Measure kvtier beside its limits and its peers. "
@@ -21,16 +21,17 @@ app = typer.Typer(
 )
 
 _OWN_HELP = (
-    "With `-- vllm serve MODEL ...` at the end, that command runs with no cache, with kvtier and "
-    "with its peers. Sizes that you leave out then come from the engine and this machine, "
-    "not from the defaults above."
+    "With `-- vllm serve MODEL ...` or `-- sglang serve MODEL ...` at the end, that command runs "
+    "with no cache, with kvtier and with its peers. Sizes that you leave out then come from the "
+    "engine and this machine, not from the defaults above."
 )
 _PACED_ONLY = "sets the paced engine, not yours"
-_OTHER_SERVER = "is for a server that already runs; vLLM's own flags go after --"
+_OTHER_SERVER = "is for a server that already runs; the engine's own flags go after --"
 _NOT_WITH_A_COMMAND = {
     "prefill_speed": _PACED_ONLY,
     "bytes_per_token": _PACED_ONLY,
     "shape": _PACED_ONLY,
+    "engine": "follows from the command",
     "base_url": _OTHER_SERVER,
     "model": _OTHER_SERVER,
     "api_key": _OTHER_SERVER,
@@ -53,14 +54,14 @@ class _Escaping(TyperCommand):
 
 
 class _Workload(_Escaping):
-    """Keeps what follows `--` apart: vLLM has a --model and an --api-key too."""
+    """Keeps what follows `--` apart: an engine has a --model and an --api-key too."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
-        if end < len(args) or starts_vllm(args):
+        if end < len(args) or starts_engine(args):
             if reason := _TAKES_NO_COMMAND.get(str(self.name)):
                 raise UserError(f"{self.name} takes no command: {reason}. Try multi-round")
-            if starts_vllm(args[:end]):
+            if starts_engine(args[:end]):
                 raise UserError(f"put -- before the command: {self.name} -- vllm serve MODEL")
             ctx.meta["words"] = args[end + 1 :]
         return super().parse_args(ctx, args[:end])
@@ -194,6 +195,8 @@ def pd(workload: options.Pd, setup: options.PdSetup) -> None:
     """Prefill and decode on separate engines, against NixlConnector."""
     from kvtier.tools.bench.workloads.pd import run
 
+    if setup.engine is not options.EngineName.VLLM:
+        raise UserError("pd runs on vLLM only: SGLang hands KV over by its own means")
     run(workload, setup)
 
 

@@ -14,8 +14,8 @@ def doctor(
 ) -> None:
     """Check this machine for the flags of serve. Exit with status 1 if a check fails.
 
-    With a vLLM command, also check that its model is served, and count the tokens that the tiers
-    hold. No weights are loaded.
+    With a vLLM or SGLang command, also check that its model is served, and count the tokens that
+    the tiers hold. No weights are loaded.
     """
     from kvtier.tools.doctor import examine
 

@@ -24,7 +24,9 @@ _OURS = {"kv_connector": "KVTierConnector", "kv_connector_module_path": "kvtier.
 
 @with_settings(without=("autostart",))
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- vllm serve MODEL ... | sglang serve MODEL ...")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- vllm serve MODEL ... | sglang serve MODEL ...")
+    ],
     settings: Settings,
 ) -> None:
     """Run vLLM or SGLang with the cache. A server that it starts ends with its last engine."""

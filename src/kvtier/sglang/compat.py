@@ -11,7 +11,7 @@ import pkgutil
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -37,7 +37,8 @@ except ImportError as _error:
     raise UserError(_OTHER_RELEASE.format(f"a module ({_error})")) from None
 
 VERSION: str = sglang.__version__
-Linker, LayerCounter = driver.UnifiedCacheLinker, driver.LayerWiseLoadCounter
+Linker: TypeAlias = driver.UnifiedCacheLinker
+LayerCounter = driver.LayerWiseLoadCounter
 parse_arguments, flags_of, model_of = prepare_server_args, resolving_view, model_config_of
 
 _UPDATER = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"

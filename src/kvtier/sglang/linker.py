@@ -16,7 +16,7 @@ from kvtier.sglang.ranks import Ranks
 log = logging.getLogger(__name__)
 
 
-class KVTierLinker(compat.Linker):  # type: ignore[misc,name-defined]
+class KVTierLinker(compat.Linker):
     """Keeps KV in a kvtier server. `linker_extra_config` takes any of kvtier's settings."""
 
     load_mode = "prefetch"

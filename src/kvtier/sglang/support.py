@@ -25,7 +25,9 @@ def check_flags(arguments: Any) -> None:
             raise flags.refuse(flag, why)
     _check_parallelism(given)
     if given.disaggregation_mode == "decode":
-        raise UserError("an SGLang decoder loads from no linker: give kvtier to the prefiller alone")
+        raise UserError(
+            "an SGLang decoder loads from no linker: give kvtier to the prefiller alone"
+        )
     algorithm = given.speculative_algorithm
     if (algorithm and algorithm.upper()) not in _UNDRAFTED:
         raise flags.refuse("--speculative-algorithm", "kvtier stores no draft's KV. NGRAM has none")

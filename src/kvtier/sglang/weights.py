@@ -74,7 +74,7 @@ def checksum_of(model: torch.nn.Module, ranks: Ranks) -> str | None:
 
 
 def _tensors(model: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """Some layers repack their parameters into plain attributes."""
-    yield from model.state_dict().values()
-    for layer in model.modules():
-        yield from (value for value in vars(layer).values() if isinstance(value, torch.Tensor))
+    """A quantised layer may repack its parameters. Other layers' attributes are scratch."""
+    quantised = [layer for layer in model.modules() if hasattr(layer, "quant_method")]
+    for values in (model.state_dict(), *map(vars, quantised)):
+        yield from (value for value in values.values() if isinstance(value, torch.Tensor))

@@ -31,6 +31,7 @@ _COLOURS = {
     "lmcache-eager": "#e69f00",
     "lmcache-driven": "#cc79a7",
     "vllm-offloading": "#009e73",
+    "sglang-hicache": "#d55e00",
     "device": "#009e73",
     "ram": "#0061c2",
     "disk": "#56b4e9",

@@ -5,7 +5,7 @@ from statistics import variance
 from typing import NamedTuple
 
 from kvtier.errors import UserError
-from kvtier.tools.bench.options import ModelShape
+from kvtier.tools.bench.options import EngineName, ModelShape
 from kvtier.tools.bench.results import FAILED, Figure, Results
 
 _STANDARD_ERRORS = 3
@@ -42,8 +42,8 @@ def _is_worse(old: Figure, new: Figure, tolerance: float) -> bool:
 
 def _check_comparable(old: Results, new: Results) -> None:
     before, after = (
-        # Earlier releases saved no shape.
-        {"benchmark": each.benchmark, "paced": each.paced, "shape": ModelShape.DENSE}
+        {"benchmark": each.benchmark, "paced": each.paced}
+        | {"shape": ModelShape.DENSE, "engine": EngineName.VLLM}  # earlier releases saved neither
         | each.settings
         | each.machine
         for each in (old, new)

@@ -6,8 +6,10 @@ from statistics import variance
 
 from kvtier.tools.bench import offloading
 from kvtier.tools.bench.results import FAILED, Figure, Results, Run
+from kvtier.tools.bench.sglang.engines import HICACHE
 
 _RIVALS = {"no-cache": "no cache", "lmcache": "LMCache", offloading.NAME: "vLLM's offloading"}
+_RIVALS[HICACHE] = "SGLang's hierarchical cache"
 _LEVEL = 1.02
 _STANDARD_ERRORS = 2
 # Cases of `tiers` in which a cache has nothing to do.

@@ -38,6 +38,14 @@ class ModelShape(StrEnum):
     GEMMA3 = "gemma3"
 
 
+class EngineName(StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+
+EngineOption = Annotated[
+    EngineName, Option(case_sensitive=False, help="The engine to start, from this environment.")
+]
 Repeats = Annotated[int, Option(min=1, help="Times to measure.")]
 PromptTokens = Annotated[int, Option(min=1, help="Tokens in a prompt.")]
 AnswerLen = Annotated[int, Option(min=1, help="Tokens in an answer.")]
@@ -84,6 +92,7 @@ class PacedSetup(Setup):
         ModelShape,
         Option(help="The paced engine's layers. gemma3 has five sliding ones to each full one."),
     ] = ModelShape.DENSE
+    engine: EngineOption = EngineName.VLLM
 
 
 @dataclass
@@ -107,6 +116,7 @@ class TiersSetup(Setup):
     device: Device = 500_000_000
     ram: Ram = 1_000_000_000
     disk_size: DiskSize = 4_000_000_000
+    engine: EngineOption = EngineName.VLLM
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The paced engine: real vLLM that computes nothing and takes a GPU's time over it."""
+"""The paced engine: a real one that computes nothing and takes a GPU's time over it."""
 
 import json
 from collections.abc import Mapping
@@ -8,10 +8,12 @@ from typing import Any
 from kvtier.errors import UserError
 from kvtier.settings.sizes import format_size
 from kvtier.tools.bench.options import ModelShape
+from kvtier.tools.bench.sglang.engines import cpu_engine
 from kvtier.tools.bench.text import WORDS
-from kvtier.tools.harness.processes import Engine
+from kvtier.tools.harness.processes import BaseEngine, Engine
 
 BLOCK_TOKENS = 128
+_STEP_TOKENS = 6144
 LAYER_BYTES = 512  # a token's K and V for one head of 128 in bfloat16
 # The run of layers that each shape repeats.
 _PATTERNS = {
@@ -21,6 +23,7 @@ _PATTERNS = {
 _ENV = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
     "OMP_WAIT_POLICY": "PASSIVE",  # or idle OpenMP threads spin through every sleep
 }
 
@@ -46,23 +49,14 @@ class PacedEngine(Engine):
         env: Mapping[str, str] | None = None,
         log: Path,
     ) -> None:
-        if bytes_per_token % (least := least_bytes_per_token(shape)):
-            why = f": {shape} repeats {least // LAYER_BYTES} layers" if least > LAYER_BYTES else ""
-            raise UserError(f"--bytes-per-token must be a multiple of {least}, like 18432{why}")
-        needed = (max_tokens + 2 * BLOCK_TOKENS) * bytes_per_token
-        if device_bytes < needed:
-            raise UserError(
-                f"the device cache must hold one request of {max_tokens:,} tokens: "
-                f"raise --device above {format_size(needed)}"
-            )
-        _write_model(folder, shape, bytes_per_token // LAYER_BYTES, prefill_speed)
+        write_model(folder, shape, bytes_per_token, prefill_speed, device_bytes, max_tokens)
         flags = {
             "--served-model-name": "paced",
             "--worker-cls": worker,
             "--load-format": "dummy",
             "--dtype": "bfloat16",
             "--block-size": BLOCK_TOKENS,
-            "--max-num-batched-tokens": 6144,
+            "--max-num-batched-tokens": _STEP_TOKENS,
             "--max-model-len": max_tokens,
             "--kv-cache-memory-bytes": device_bytes,
         }
@@ -70,6 +64,37 @@ class PacedEngine(Engine):
         env = _ENV | dict(env or {})
         super().__init__(folder, *args, *vllm_args, connector=connector, env=env, log=log)
         self.model = "paced"
+
+
+def paced_sglang(
+    folder: Path,
+    *,
+    device_bytes: int,
+    max_tokens: int,
+    prefill_speed: float,
+    bytes_per_token: int,
+    shape: ModelShape,
+    connector: Mapping[str, Any] | None,
+    env: Mapping[str, str],
+    log: Path,
+) -> BaseEngine:
+    """The same model, with the same steps and blocks."""
+    write_model(folder, shape, bytes_per_token, prefill_speed, device_bytes, max_tokens)
+    flags = {
+        "--served-model-name": "paced",
+        "--load-format": "dummy",
+        "--dtype": "bfloat16",
+        "--page-size": BLOCK_TOKENS,
+        "--chunked-prefill-size": _STEP_TOKENS,
+        "--context-length": max_tokens + 16,  # SGLang keeps a few tokens of it back
+        "--max-total-tokens": device_bytes // bytes_per_token,
+        "--swa-full-tokens-ratio": 1,
+        "--max-running-requests": 256,
+    }
+    args = [str(part) for flag in flags.items() for part in flag]
+    made = cpu_engine(folder, *args, log=log, connector=connector, env=_ENV | dict(env))
+    made.model = "paced"
+    return made
 
 
 def _architecture(shape: ModelShape, layers: int) -> dict[str, Any]:
@@ -84,7 +109,24 @@ def _architecture(shape: ModelShape, layers: int) -> dict[str, Any]:
     }
 
 
-def _write_model(folder: Path, shape: ModelShape, layers: int, prefill_speed: float) -> None:
+def write_model(
+    folder: Path,
+    shape: ModelShape,
+    bytes_per_token: int,
+    prefill_speed: float,
+    device_bytes: int,
+    max_tokens: int,
+) -> None:
+    if bytes_per_token % (least := least_bytes_per_token(shape)):
+        why = f": {shape} repeats {least // LAYER_BYTES} layers" if least > LAYER_BYTES else ""
+        raise UserError(f"--bytes-per-token must be a multiple of {least}, like 18432{why}")
+    needed = (max_tokens + 2 * BLOCK_TOKENS) * bytes_per_token
+    if device_bytes < needed:
+        raise UserError(
+            f"the device cache must hold one request of {max_tokens:,} tokens: "
+            f"raise --device above {format_size(needed)}"
+        )
+    layers = bytes_per_token // LAYER_BYTES
     tokens = WORDS + [f"<{number}>" for number in range(len(WORDS), 256)]
     files = {
         "config.json": {

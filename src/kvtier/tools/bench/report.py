@@ -19,7 +19,7 @@ pre { background: #fef2f2; padding: .7em; white-space: pre-wrap; overflow-wrap: 
 svg { margin-top: 1em; max-width: 100%; height: auto; }
 """
 _PACED = (
-    "<p>Paced: real vLLM moved real KV bytes, but a timer stood in for the model's arithmetic. "
+    "<p>Paced: a real engine moved real KV bytes, but a timer stood in for the model's arithmetic. "
     "These are not GPU results.</p>"
 )
 NO_CHARTS = "Charts need the extra kvtier[plot]: pip install matplotlib"

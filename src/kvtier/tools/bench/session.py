@@ -27,8 +27,9 @@ from kvtier.settings.sizes import format_size
 from kvtier.tools.bench import lmcache, offloading, report, systems
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Shape
-from kvtier.tools.bench.options import PacedSetup, Setup, SoakSetup, Target
+from kvtier.tools.bench.options import EngineName, PacedSetup, Setup, SoakSetup, Target
 from kvtier.tools.bench.results import FAILED, Figure, Results, Run, save
+from kvtier.tools.bench.sglang.engines import HICACHE
 from kvtier.tools.bench.systems import STALL, EngineFactory, System
 from kvtier.tools.bench.text import fresh_text
 from kvtier.tools.harness import interrupts
@@ -39,7 +40,7 @@ ALL_SYSTEMS = ("floor", "no-cache", "kvtier", *lmcache.MODES)
 _DYING_SECONDS = 2
 _NOT_SETTINGS = ("systems", "output", "disk_dir", "lmcache_path")
 _SECRET_FLAG = re.compile(r"""(--remote|--http-token)[= ]+("[^"]*"|'[^']*'|\S+)""")
-_PACKAGES = ("vllm", "torch", "nixl", "vllm-router")
+_PACKAGES = ("vllm", "sglang", "torch", "nixl", "vllm-router")
 
 
 class Session:
@@ -47,6 +48,7 @@ class Session:
         self, benchmark: str, workload: Any, setup: Setup, target: Target | None = None
     ) -> None:
         self.setup, self.target = setup, target or Target()
+        self.engine = getattr(setup, "engine", EngineName.VLLM)
         _check_target(self.target, setup)
         own = {name: value for name, value in asdict(setup).items() if name not in _NOT_SETTINGS}
         own["serve_flags"] = _SECRET_FLAG.sub(r"\1 (set)", setup.serve_flags)
@@ -150,6 +152,8 @@ class Session:
 
     def choose(self, offered: Sequence[str]) -> list[str]:
         """The systems that --systems names, in the order offered; by default, all installed."""
+        if self.engine is EngineName.SGLANG:
+            offered = _for_sglang(offered, self.setup)
         missing = {} if find_spec("nixl") else {"nixl": "install nixl"}
         if "lmcache" not in self.results.versions:
             advice = "give the folder that holds its dist-info as --lmcache-path"
@@ -199,7 +203,9 @@ class Session:
 
     def check_disk(self, names: Sequence[str]) -> None:
         free = shutil.disk_usage(self.setup.disk_dir).free
-        if {"kvtier", *lmcache.MODES, offloading.NAME} & set(names) and free < self.setup.disk_size:
+        if {"kvtier", *lmcache.MODES, offloading.NAME, HICACHE} & set(names) and (
+            free < self.setup.disk_size
+        ):
             raise UserError(
                 f"{self.setup.disk_dir} has only {format_size(free)} free: "
                 "lower --disk-size or choose another --disk-dir"
@@ -309,6 +315,14 @@ def _cause(error: Exception, system: System) -> Exception:
         except UserError as death:
             return death
     return error
+
+
+def _for_sglang(offered: Sequence[str], setup: Setup) -> list[str]:
+    """Its own cache takes the place of vLLM's peers."""
+    if setup.lmcache_path:
+        raise UserError("LMCache is measured with vLLM only: leave out --lmcache-path")
+    peers = (*lmcache.MODES, offloading.NAME)
+    return list(dict.fromkeys(HICACHE if name in peers else name for name in offered))
 
 
 def _check_target(target: Target, setup: Setup) -> None:

@@ -4,7 +4,7 @@ import shlex
 import shutil
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,8 +14,9 @@ from kvtier.errors import UserError
 from kvtier.tools.bench import offloading
 from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.lmcache import LMCacheServer
-from kvtier.tools.bench.options import ModelShape, PacedSetup, Setup
-from kvtier.tools.bench.paced import BLOCK_TOKENS, PacedEngine, least_bytes_per_token
+from kvtier.tools.bench.options import EngineName, ModelShape, PacedSetup, Setup
+from kvtier.tools.bench.paced import BLOCK_TOKENS, PacedEngine, least_bytes_per_token, paced_sglang
+from kvtier.tools.bench.sglang.engines import HICACHE, add_hicache, crowd_device
 from kvtier.tools.harness.processes import (
     HOST,
     BaseEngine,
@@ -28,11 +29,6 @@ from kvtier.tools.harness.processes import (
 
 STALL = "stall milliseconds"
 _STORE_LAG = 0.5  # stores and counters follow a reply by a moment
-_VLLM_SOURCES = {
-    "local_cache_hit": "device",
-    "external_kv_transfer": "external",
-    "local_compute": "computed",
-}
 
 
 class EngineFactory(Protocol):
@@ -60,9 +56,11 @@ def paced_engines(setup: PacedSetup, folder: Path, longest: int, total: int) -> 
             if setup.shape is not ModelShape.DENSE:
                 # By default vLLM keeps a window only where a prompt ends, and recomputes answers.
                 flags = ["--prefix-cache-retention-interval", str(BLOCK_TOKENS)]
-        return PacedEngine(
-            folder / f"model-{bytes_per_token}",
-            *flags,
+        model = folder / f"model-{bytes_per_token}"
+        make_paced: Callable[..., BaseEngine] = partial(PacedEngine, model, *flags)
+        if setup.engine is EngineName.SGLANG:
+            make_paced = partial(paced_sglang, model)
+        return make_paced(
             device_bytes=device,
             max_tokens=longest,
             prefill_speed=setup.prefill_speed,
@@ -109,8 +107,7 @@ class System:
         """Prompt tokens by source so far, and STALL where it is known."""
         counts = Counter[str]()
         for engine in self.engines:
-            totals = engine.metrics().by("vllm:prompt_tokens_by_source_total", "source")
-            counts.update({_VLLM_SOURCES.get(name, name): int(n) for name, n in totals.items()})
+            counts.update({name: int(n) for name, n in engine.prompt_tokens().items()})
         return counts
 
 
@@ -209,6 +206,18 @@ class Offloading(Plain):
         self.engines[0].reset_device_cache(connector_too=True)
 
 
+class HiCache(Plain):
+    def settle(self) -> None:
+        time.sleep(_STORE_LAG)
+
+    def drop_device(self) -> None:
+        crowd_device(self.engines[0])
+
+    def drop_to_disk(self) -> None:
+        self.settle()
+        self.engines[0].reset_device_cache()  # this waits for its writes, and empties its RAM
+
+
 def build(
     name: str,
     setup: Setup,
@@ -255,6 +264,15 @@ def build(
         offloader = engine("engine", connector)
         offloader.after_stop = partial(offloading.remove_pools, connector["engine_id"])
         return Offloading(name, offloader, disk, setup.disk_size)
+    if name == HICACHE:
+        size = ["--hicache-ratio", str(setup.ram / setup.device)]
+        if shape:  # a user's engine, whose device may have any size. This is for each rank, in GB
+            size = [
+                "--hicache-size",
+                str(max(1, setup.ram // (shape.ranks * shape.shards * 10**9))),
+            ]
+        add_hicache(hierarchical := engine("engine"), disk, setup.disk_size, *size)
+        return HiCache(name, hierarchical)
     return Plain(name, engine("engine"))
 
 

@@ -13,13 +13,13 @@ Check = Callable[[Settings], Iterator[Finding]]
 
 
 def examine(settings: Settings, command: Sequence[str] = ()) -> Iterator[tuple[str, Finding]]:
-    """`command` is a vLLM command with the connector in it, if there is one to check."""
+    """`command` is an engine's command with kvtier in it, if there is one to check."""
     checks: list[tuple[str, Check]] = [
         ("memory", host.memory),
         ("huge pages", host.huge_pages),
         ("NUMA", host.numa),
         ("socket", host.socket),
-        ("vLLM", host.vllm),
+        *host.engines(),
         *[("disk", functools.partial(tiers.disk, directory)) for directory in settings.disk],
         ("remote", tiers.remote),
         ("GPU", gpus.check),

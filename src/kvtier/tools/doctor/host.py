@@ -1,10 +1,11 @@
-"""Checks of memory, the socket and vLLM."""
+"""Checks of memory, the socket and the engines."""
 
+import functools
 import grp
 import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from kvtier.settings.paths import runtime_socket
 from kvtier.settings.sizes import format_size
 from kvtier.tools.doctor.finding import Finding, fail, ok, warn
 
-OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
+RELEASES = {"vLLM": ((0, 32), (0, 35)), "SGLang": ((1, 0), (1, 0))}  # the oldest and the newest
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 _STATUS_SECONDS = 5
 _MOST_OF_MEMORY = 0.9
@@ -100,21 +101,29 @@ def socket(settings: Settings) -> Iterator[Finding]:
         yield fail(f"a socket cannot be made under {found}", "Give --socket a path of your own.")
 
 
-def vllm(settings: Settings) -> Iterator[Finding]:
-    try:
-        version = metadata.version("vllm")
-    except metadata.PackageNotFoundError:
-        yield warn(
-            "not installed here, which is enough for a server",
-            "Install kvtier in the engine's environment too, and run kvtier doctor there.",
-        )
-        return
+def engines() -> list[tuple[str, Callable[[Settings], Iterator[Finding]]]]:
+    """A check for each engine that is installed, or one that says that none is."""
+    found = {name: each.version for name in RELEASES for each in metadata.distributions(name=name)}
+    checks = [(name, functools.partial(_release, name, found[name])) for name in found]
+    return [*checks] or [("engine", _no_engine)]
+
+
+def _no_engine(settings: Settings) -> Iterator[Finding]:
+    yield warn(
+        "neither vLLM nor SGLang is installed here, which is enough for a server",
+        "Install kvtier in the engine's environment too, and run kvtier doctor there.",
+    )
+
+
+def _release(name: str, version: str, settings: Settings) -> Iterator[Finding]:
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    oldest, newest = (".".join(map(str, each)) for each in (OLDEST_VLLM, NEWEST_VLLM))
-    if release < OLDEST_VLLM:
-        yield fail(f"{version} is too old", f"Install vLLM {oldest} or later.")
-    elif release > NEWEST_VLLM:
-        yield warn(f"{version} is newer than any tested", f"Upgrade kvtier, or use vLLM {newest}.")
+    oldest, newest = (".".join(map(str, each)) for each in RELEASES[name])
+    if release < RELEASES[name][0]:
+        yield fail(f"{version} is too old", f"Install {name} {oldest} or later.")
+    elif release > RELEASES[name][1]:
+        yield warn(
+            f"{version} is newer than any tested", f"Upgrade kvtier, or use {name} {newest}."
+        )
     else:
         yield ok(version)
 

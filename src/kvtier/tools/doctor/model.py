@@ -1,4 +1,4 @@
-"""Whether the model of a vLLM command is served, and how many of its tokens the tiers hold."""
+"""Whether the model of an engine's command is served, and how many of its tokens the tiers hold."""
 
 import os
 import subprocess
@@ -16,19 +16,22 @@ from kvtier.protocol.client import is_served
 from kvtier.protocol.geometry import PROMPT_MARGIN, Geometry, Group
 from kvtier.settings import Settings
 from kvtier.settings.sizes import format_size
+from kvtier.tools import sglang_command
 from kvtier.tools.doctor import host, tiers
 from kvtier.tools.doctor.finding import Finding, fail, ok, warn
 from kvtier.tools.harness.processes import HOST, VLLM_ENV
+from kvtier.tools.harness.sglang import SGLANG_ENV
 
 _CONVERSATION_TOKENS = 20_000
 _CHILD_SECONDS = 600
 _CHILD = "from kvtier.tools.doctor.model import write_report; write_report()"
-_CHILD_ENV = VLLM_ENV | {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo"}
+_CHILD_ENV = VLLM_ENV | SGLANG_ENV | {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo"}
 
 
 class Report(msgspec.Struct):
     """As far as the child came."""
 
+    engine: str = "vLLM"
     model: str | None = None  # set once the config has passed
     max_tokens: int = 0
     machines: int = 1
@@ -39,14 +42,23 @@ class Report(msgspec.Struct):
 
 
 def check(command: Sequence[str], settings: Settings) -> Iterator[Finding]:
-    if Path(command[0]).name != "vllm" or command[1] != "serve":
-        raise UserError("The command must begin with vllm serve: kvtier doctor -- vllm serve MODEL")
-    yield from findings(_ask_child(command[1:]), settings)
+    if sglang_command.starts_sglang(command):
+        report = _ask_child("SGLang", sglang_command.launcher_flags(command))
+    elif Path(command[0]).name == "vllm" and command[1] == "serve":
+        report = _ask_child("vLLM", command[1:])
+    else:
+        raise UserError(
+            "The command must begin with vllm serve or sglang serve: "
+            "kvtier doctor -- vllm serve MODEL"
+        )
+    yield from findings(report, settings)
 
 
 def findings(report: Report, settings: Settings) -> Iterator[Finding]:
     if report.refusal or report.model is None:
-        yield fail(report.refusal or f"vLLM cannot start this command: {report.error}", "")
+        yield fail(
+            report.refusal or f"{report.engine} cannot start this command: {report.error}", ""
+        )
     elif not report.groups:
         yield warn(
             f"{report.model}: the config passes, but the KV's size is unknown, because the model "
@@ -76,7 +88,7 @@ def _sizes(report: Report, settings: Settings) -> Iterator[Finding]:
     if not chunks:
         yield warn(
             f"{report.model} is served, but {tokens:,} tokens do not fill a chunk of {size:,}",
-            "Raise --max-model-len, or lower --chunk-size or --block-size.",
+            "Raise the model's length, or lower --chunk-size or the size of the engine's blocks.",
         )
         return
     costs = [f"{format_size(full / size)} a token"] if full else []
@@ -112,13 +124,13 @@ def _server(settings: Settings) -> tuple[int, dict[str, int]]:
     return settings.chunk_size, capacities
 
 
-def _ask_child(arguments: Sequence[str]) -> Report:
-    """vLLM logs much, and a model's code may crash."""
+def _ask_child(engine: str, arguments: Sequence[str]) -> Report:
+    """An engine logs much, and a model's code may crash."""
     with TemporaryDirectory(prefix="kvtier-doctor-") as folder:
         path = Path(folder, "report")
         try:
             status = subprocess.run(
-                [sys.executable, "-P", "-c", _CHILD, path, *arguments],
+                [sys.executable, "-P", "-c", _CHILD, path, engine, *arguments],
                 env=os.environ | _CHILD_ENV,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -129,25 +141,35 @@ def _ask_child(arguments: Sequence[str]) -> Report:
         except subprocess.TimeoutExpired:
             ending = f"it took over {_CHILD_SECONDS} s"
         report = msgspec.json.decode(path.read_bytes(), type=Report) if path.exists() else Report()
-    report.error = report.error or ending
+    report.engine, report.error = engine, report.error or ending
     return report
 
 
 def write_report() -> None:
     """The child's main function."""
-    path, arguments, report = Path(sys.argv[1]), sys.argv[2:], Report()
+    path, engine, arguments, report = Path(sys.argv[1]), sys.argv[2], sys.argv[3:], Report()
     try:
-        from kvtier.vllm import dry_run
-
-        config = dry_run.config_of(arguments)
-        report.model = config.model_config.served_model_name
-        report.max_tokens = config.model_config.max_model_len
-        report.machines = config.parallel_config.nnodes_within_dp
-        path.write_bytes(msgspec.json.encode(report))  # in case the rest crashes
-        report.groups, report.draft_left_out = dry_run.stored_groups(config, path.parent)
+        (_examine_vllm if engine == "vLLM" else _examine_sglang)(arguments, report, path)
     except UserError as error:
         report.refusal = " ".join(str(error).split())
     except Exception as error:
         report.error = describe(error)
     path.write_bytes(msgspec.json.encode(report))
     os._exit(0)  # torch takes seconds to shut down
+
+
+def _examine_vllm(arguments: list[str], report: Report, path: Path) -> None:
+    from kvtier.vllm import dry_run
+
+    config = dry_run.config_of(arguments)
+    report.model = config.model_config.served_model_name
+    report.max_tokens = config.model_config.max_model_len
+    report.machines = config.parallel_config.nnodes_within_dp
+    path.write_bytes(msgspec.json.encode(report))  # in case the rest crashes
+    report.groups, report.draft_left_out = dry_run.stored_groups(config, path.parent)
+
+
+def _examine_sglang(arguments: list[str], report: Report, path: Path) -> None:
+    from kvtier.sglang import dry_run
+
+    report.model, report.max_tokens, report.groups = dry_run.describe(arguments)

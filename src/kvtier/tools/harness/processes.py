@@ -37,6 +37,11 @@ _PORTS = range(10_000, 29_000)
 _ports = chain(_PORTS[(_first := random.randrange(len(_PORTS))) :], _PORTS[:_first])
 _TRACKER_SECONDS = 30
 
+_VLLM_SOURCES = {
+    "local_cache_hit": "device",
+    "external_kv_transfer": "external",
+    "local_compute": "computed",
+}
 VLLM_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -195,6 +200,11 @@ class Process:
         with _NO_PROXY.open(request, timeout=timeout) as response:
             return str(response.read().decode())
 
+    def post(self, path: str, body: object, timeout: float = 600) -> None:
+        headers = self.headers | {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        _NO_PROXY.open(request, timeout=timeout).close()
+
     def metrics(self) -> "Metrics":
         return Metrics(self.call("/metrics"))
 
@@ -243,6 +253,11 @@ class BaseEngine(Process):
     """An engine, whatever command starts it. The routes are vLLM's."""
 
     model = ""
+
+    def prompt_tokens(self) -> dict[str, float]:
+        """So far, by source."""
+        totals = self.metrics().by("vllm:prompt_tokens_by_source_total", "source")
+        return {_VLLM_SOURCES.get(name, name): count for name, count in totals.items()}
 
     def reset_device_cache(self, connector_too: bool = False) -> None:
         """Empty the device cache. vLLM refuses while a request or a store holds blocks."""

@@ -1,7 +1,6 @@
 """SGLang as a child process."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.error import HTTPError
@@ -22,10 +21,7 @@ CPU_FLAGS = (
     *("--device", "cpu", "--attention-backend", "torch_native", "--grammar-backend", "none"),
     *("--skip-server-warmup", "--sleep-on-idle"),
 )
-
-
-def cpu_command(model: str | Path, *flags: str, python: str = sys.executable) -> list[str]:
-    return [python, "-m", "sglang.launch_server", "--model-path", str(model), *CPU_FLAGS, *flags]
+_SOURCES = {"host": "ram", "storage": "disk"}
 
 
 class SglangEngine(BaseEngine):
@@ -39,6 +35,12 @@ class SglangEngine(BaseEngine):
         # It builds its hash with the ninja that is installed beside it.
         path = os.pathsep.join([os.path.dirname(command[0]), os.environ.get("PATH", "")])
         super().__init__(words, port, log, SGLANG_ENV | {"PATH": path} | dict(env or {}))
+
+    def prompt_tokens(self) -> dict[str, float]:
+        metrics = self.metrics()
+        cached = metrics.by("sglang:cached_tokens_total", "cache_source")
+        computed = metrics.total("sglang:prompt_tokens_total") - sum(cached.values())
+        return {_SOURCES.get(name, name): n for name, n in cached.items()} | {"computed": computed}
 
     def reset_device_cache(self, connector_too: bool = False) -> None:
         """SGLang refuses while a request or a store holds slots."""

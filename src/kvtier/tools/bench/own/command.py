@@ -1,4 +1,4 @@
-"""The user's `vllm serve` command: whether it can be measured, and what in it is secret."""
+"""The user's command for an engine: whether it can be measured, and what in it is secret."""
 
 import os
 import re
@@ -9,7 +9,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from kvtier.errors import UserError
-from kvtier.tools.engine_flags import CONNECTOR_FLAG, config_file_with, flag_of, locate, place_of, values
+from kvtier.sglang.flags import CONFIG_FLAG, ENABLE_FLAG
+from kvtier.tools import sglang_command
+from kvtier.tools.engine_flags import (
+    CONNECTOR_FLAG,
+    config_file_with,
+    flag_of,
+    locate,
+    place_of,
+    values,
+)
+from kvtier.tools.sglang_command import starts_sglang
 
 DEVICE_FLAG = "--kv-cache-memory-bytes"
 _HIDDEN = "(set)"
@@ -18,6 +28,10 @@ _PLAIN_HTTP = "the benchmark asks the engine by plain HTTP on a loopback port"
 _REFUSED = {
     CONNECTOR_FLAG: _HAS_A_CACHE,
     "--kv-offloading-size": _HAS_A_CACHE,
+    ENABLE_FLAG: _HAS_A_CACHE,
+    CONFIG_FLAG: _HAS_A_CACHE,
+    "--enable-hierarchical-cache": _HAS_A_CACHE,
+    "--admin-api-key": "the benchmark empties the device's cache, which would take that key",
     "--uds": _PLAIN_HTTP,
     "--ssl-keyfile": _PLAIN_HTTP,
     "--ssl-certfile": _PLAIN_HTTP,
@@ -51,8 +65,8 @@ class Command:
         return text
 
 
-def starts_vllm(words: Sequence[str]) -> bool:
-    return any(
+def starts_engine(words: Sequence[str]) -> bool:
+    return starts_sglang(words) or any(
         (os.path.basename(first), second) == ("vllm", "serve")
         or (first == "-m" and second.startswith("vllm."))
         for first, second in pairwise(words)
@@ -64,10 +78,7 @@ def parse(words: Sequence[str], given: frozenset[str] = frozenset()) -> Command:
     for flag, reason in _REFUSED.items():
         if place := place_of(flag, words):
             raise UserError(f"take {flag} out of {place}: {reason}")
-    for flag in (DEVICE_FLAG, "--num-gpu-blocks-override"):
-        if "device" in given and (place := place_of(flag, words)):
-            raise UserError(f"--device and {flag} in {place} both size the device: give one")
-    _check_allocator(words)
+    (_check_sglang if starts_sglang(words) else _check_vllm)(words, given)
     run = [locate(words[0]), *words[1:]]
     if values(words, "--api-key") is None and config_file_with(words, "--api-key"):
         # Reading the file's key would take a YAML parser, and a flag overrides it.
@@ -81,16 +92,27 @@ def _check_program(words: Sequence[str]) -> None:
     names = [os.path.basename(word) for word in words]
     if ("kvtier", "run") in pairwise(names):
         raise UserError(f"take `kvtier run` and its flags out of the command: {_HAS_A_CACHE}")
-    if not starts_vllm(words):
+    if not starts_engine(words):
         raise UserError("give the engine's own command after --, like: -- vllm serve MODEL")
     if variable := re.match(r"(\w+)=", words[0]):
         raise UserError(f"set {variable[1]} before `kvtier bench`: the engine inherits it")
     if _ELSEWHERE.intersection(names[:2]):
-        raise UserError("run `kvtier bench` where vLLM runs, in the same container if it has one")
+        raise UserError(
+            "run `kvtier bench` where the engine runs, in the same container if it has one"
+        )
 
 
-def _check_allocator(words: Sequence[str]) -> None:
-    """vLLM would run without a cache, and then refuse every connector."""
+def _check_sglang(words: Sequence[str], given: frozenset[str]) -> None:
+    sglang_command.check(words)
+    if "device" in given:
+        raise UserError("SGLang's device is sized in tokens: give it --max-total-tokens instead")
+
+
+def _check_vllm(words: Sequence[str], given: frozenset[str]) -> None:
+    for flag in (DEVICE_FLAG, "--num-gpu-blocks-override"):
+        if "device" in given and (place := place_of(flag, words)):
+            raise UserError(f"--device and {flag} in {place} both size the device: give one")
+    # vLLM would run without a cache, and then refuse every connector.
     setting = " ".join([os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""), *words])
     exempt = any(place_of(f, words) for f in ("--enable-cumem-allocator", "--enable-sleep-mode"))
     if "expandable_segments:True" in setting and not exempt:

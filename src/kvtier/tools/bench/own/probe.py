@@ -11,8 +11,10 @@ from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Pace, Shape
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.results import Request
+from kvtier.tools.bench.sglang import engines as sglang
 from kvtier.tools.bench.text import fresh_text
 from kvtier.tools.harness.processes import BaseEngine
+from kvtier.tools.harness.sglang import SglangEngine
 
 _WARM_UP_WORDS = 512
 _ANSWER_LEN = 9
@@ -30,6 +32,9 @@ def served_model(engine: BaseEngine) -> tuple[str, int]:
 
 def describe(engine: BaseEngine) -> tuple[Shape, dict[str, str]]:
     """The engine's shape, and the names of its GPUs and release."""
+    if isinstance(engine, SglangEngine):
+        shape, release = sglang.describe(engine)
+        return shape, {"sglang": printable(release)}
     info = _optional(engine, "/server_info")
     config = str(info.get("vllm_config"))
     sizes = re.findall(r"\b(?:tensor|pipeline)_parallel_size=(\d+)", config)
@@ -51,6 +56,8 @@ def describe(engine: BaseEngine) -> tuple[Shape, dict[str, str]]:
 
 
 def device_tokens(engine: BaseEngine) -> int:
+    if isinstance(engine, SglangEngine):
+        return sglang.describe(engine)[0].device_tokens
     return sum(int(rank["kv_cache_size_tokens"]) for rank in _cache_configs(engine))
 
 

@@ -17,19 +17,22 @@ from kvtier.settings.sizes import format_size
 from kvtier.tools.bench import lmcache, offloading, systems
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Pace, Shape
-from kvtier.tools.bench.options import Setup
+from kvtier.tools.bench.options import EngineName, Setup
 from kvtier.tools.bench.own import probe
 from kvtier.tools.bench.own.command import Command
 from kvtier.tools.bench.own.engine import own_engines
 from kvtier.tools.bench.own.sizing import Sized, W, flag_name
 from kvtier.tools.bench.results import Run
 from kvtier.tools.bench.session import Session
+from kvtier.tools.bench.sglang.engines import HICACHE
 from kvtier.tools.bench.systems import System
 from kvtier.tools.harness.processes import together
+from kvtier.tools.sglang_command import starts_sglang
 
 Size = Callable[[W, Set[str], Shape, Pace], Sized[W]]
 Measure = Callable[[W, System, Client], AsyncIterator[Run]]
-PEERS = (*lmcache.MODES, offloading.NAME)
+_VLLM_PEERS = (*lmcache.MODES, offloading.NAME)
+PEERS = (*_VLLM_PEERS, HICACHE)
 _FIRST_START_SECONDS = 4 * 3600  # it may download and compile the model
 _RESTART_SECONDS = 180  # about the most, once that is done
 _LONG_SECONDS = 3600
@@ -48,7 +51,9 @@ class OwnSession(Session, Generic[W]):
     ) -> None:
         super().__init__(benchmark, workload, _with_tier_sizes(setup, command.given))
         self._workload, self._command, self._no_peers = workload, command, no_peers
-        self._names = self.choose(("no-cache", "kvtier", *(() if no_peers else PEERS)))
+        if starts_sglang(command.words):
+            self.engine = self.results.settings["engine"] = EngineName.SGLANG
+        self._names = self.choose(("no-cache", "kvtier", *(() if no_peers else _VLLM_PEERS)))
         self.check_disk(self._names)
         _check_serve_flags(setup.serve_flags)
         self._device = setup.device if "device" in command.given else None
@@ -134,9 +139,8 @@ class OwnSession(Session, Generic[W]):
         self.progress(f"{system.name}: measuring the engine")
         self.shape, names = probe.describe(system.engines[0])
         if "gpu" in names:
-            self.results.machine["gpu"] = names["gpu"]
-        if "vllm" in names:
-            self.results.versions["vllm"] = names["vllm"]
+            self.results.machine["gpu"] = names.pop("gpu")
+        self.results.versions |= names
         system.ranks = self.shape.ranks
         system.wait_until_connected()
         async with self.client(system) as client:
@@ -167,7 +171,7 @@ class OwnSession(Session, Generic[W]):
 
     def _note_shared_memory(self, names: list[str]) -> None:
         free = shutil.disk_usage(_SHARED_MEMORY).free
-        if set(PEERS) & set(names) and free < self.setup.ram:
+        if set(_VLLM_PEERS) & set(names) and free < self.setup.ram:
             self.note(
                 f"{_SHARED_MEMORY} has only {format_size(free)} free, less than --ram, so the "
                 "peers may not start or may take a slower way: enlarge it (docker run --shm-size)"
@@ -175,6 +179,8 @@ class OwnSession(Session, Generic[W]):
 
     def _able_to_run(self, names: list[str]) -> list[str]:
         """Also says which peers are left out, and why."""
+        if self.engine is EngineName.SGLANG:
+            return self._able_to_run_on_sglang(names)
         if self._no_peers:
             self.note(f"LMCache and vLLM's offloading were left out: {self._no_peers}")
             return names
@@ -189,6 +195,16 @@ class OwnSession(Session, Generic[W]):
             return [name for name in names if name != offloading.NAME]
         if offloading.NAME not in names:
             self.note("vLLM's offloading was left out: --systems does not name it")
+        return names
+
+    def _able_to_run_on_sglang(self, names: list[str]) -> list[str]:
+        left_out = "SGLang's hierarchical cache was left out"
+        if HICACHE not in names:
+            self.note(f"{left_out}: {self._no_peers or '--systems does not name it'}")
+        elif self.shape.on_cpu:
+            tell = self.fail if self.setup.systems else self.note
+            tell(f"{left_out}: it needs a GPU, and this engine runs on a CPU")
+            return [name for name in names if name != HICACHE]
         return names
 
     def _announce(self, sized: Sized[Any], count: int) -> None:

@@ -29,7 +29,7 @@ _LONGEST = 24_000  # tokens: about the paced workload's conversations
 _MARGIN = 0.95  # of the model's length: an answer may come back as more tokens than it was
 _LOAD = 0.7  # of what the engine serves one request at a time, with nothing cached
 _MEASURED_ROUNDS = 2
-MORE_ROOM = "raise --max-model-len or the device's size"
+MORE_ROOM = "raise --max-model-len (SGLang's --context-length) or the device's size"
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,16 @@ from kvtier.errors import UserError
 from kvtier.tools.bench import hardware
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.conversation import reuse
-from kvtier.tools.bench.options import Tiers, TiersSetup
+from kvtier.tools.bench.options import EngineName, Tiers, TiersSetup
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
 from kvtier.tools.bench.own.session import OwnSession
 from kvtier.tools.bench.results import Request, Run, first_token_times, summarise
 from kvtier.tools.bench.session import Session, finish
+from kvtier.tools.bench.sglang.engines import cpu_engine
 from kvtier.tools.bench.systems import System
 from kvtier.tools.bench.text import fresh_text
-from kvtier.tools.harness.processes import Engine, together
+from kvtier.tools.harness.processes import BaseEngine, Engine, together
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES_PER_TOKEN = 46_080  # K and V of 3 heads of 64 in 30 layers, in float32
@@ -81,7 +82,11 @@ def _run_hardware(parts: set[str], remote: str | None, session: Session) -> None
 def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:
     def engine(
         name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
-    ) -> Engine:
+    ) -> BaseEngine:
+        if setup.engine is EngineName.SGLANG:
+            flags = ["--dtype", "float32", "--context-length", str(workload.prompt_tokens + 64)]
+            flags += ["--max-total-tokens", str(setup.device // BYTES_PER_TOKEN)]
+            return cpu_engine(MODEL, *flags, log=log, connector=connector, env=env)
         flags = ["--kv-cache-memory-bytes", str(setup.device)]
         flags += ["--max-model-len", str(workload.prompt_tokens + 64)]
         return Engine(MODEL, *flags, connector=connector, env=env, log=log)

@@ -1,0 +1,1 @@
+"""SGLang under the benchmarks, and its hierarchical cache as the peer."""
