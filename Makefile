@@ -1,5 +1,6 @@
 BIN := .venv/bin
 READY := .venv/ready
+SGLANG := .venv/sglang/ready
 # Two files at a time: the tests of a file share their engines, and those take up to 10 GB.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -13,7 +14,7 @@ FOR ?= 3.12-x86_64
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint $(SGLANG)
 	$(PYTEST)
 
 quick: lint
@@ -42,4 +43,8 @@ gpu-wheels:
 
 $(READY): scripts/setup.sh requirements/dev.txt requirements/vllm-newest.txt
 	scripts/setup.sh
+	touch $@
+
+$(SGLANG): scripts/sglang.sh requirements/sglang.txt $(READY)
+	scripts/sglang.sh
 	touch $@

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from importlib import metadata
 
 import pytest
@@ -144,12 +145,21 @@ def test_huge_pages(monkeypatch, tmp_path, mode, level):
 
 
 @pytest.mark.parametrize(
-    ("version", "level"), [("0.9.2", "FAIL"), ("0.32.0+cpu", "ok"), ("1.0", "warn"), (None, "warn")]
+    ("installed", "expected"),
+    [
+        ({"vllm": "0.9.2"}, {"vLLM": "FAIL"}),
+        ({"vllm": "0.32.0+cpu"}, {"vLLM": "ok"}),
+        ({"vllm": "1.0", "sglang": "1.0.1"}, {"vLLM": "warn", "SGLang": "ok"}),
+        ({"sglang": "0.5.23"}, {"SGLang": "FAIL"}),
+        ({}, {"engine": "warn"}),
+    ],
 )
-def test_vllm_versions(monkeypatch, version, level):
-    installed = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: version or installed("no-such-package"))
-    assert levels(host.vllm(Settings())) == [level]
+def test_engines_versions(monkeypatch, tmp_path, installed, expected):
+    for name, version in installed.items():
+        (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.setattr(metadata, "distributions", partial(metadata.distributions, path=[tmp_path]))
+    assert {name: levels(check(Settings()))[0] for name, check in host.engines()} == expected
 
 
 def test_disk_warnings_and_nothing_left_behind(monkeypatch, tmp_path):

@@ -43,7 +43,7 @@ def weights_by_files(arguments: Any) -> tuple[str, int] | None:
 
 def namespace_of(arguments: Any, weights_name: str) -> dict[str, str]:
     given, model = compat.flags_of(arguments), compat.model_of(arguments)
-    config = without_paths(model.hf_config.to_dict())
+    config = without_paths(model.hf_config.to_dict() | {"context_len": None})  # SGLang adds that
     scales = given.quantization_param_path
     of_model = compat.model_flags(arguments)
     others = {name: value for name, value in of_model.items() if not name.startswith(_LEAVE_KV)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvtier.engine.autostart import with_socket
 from kvtier.engine.embedded import EmbeddedServer, unapplied_limits
-from kvtier.errors import Refusal, UserError
+from kvtier.errors import UserError
 from kvtier.settings import load_settings
 from kvtier.sglang import compat, support
 from kvtier.sglang.driver import Driver
@@ -37,7 +37,7 @@ class KVTierLinker(compat.Linker):
         try:
             self._attach(server_args, Ranks(params.tp_cache_group), extra_config)
         except UserError as error:
-            raise Refusal(str(error)) from None
+            raise SystemExit(f"kvtier: {error}") from None  # an exception would get a traceback
 
     def _attach(self, arguments: Any, ranks: Ranks, extra_config: dict[str, Any]) -> None:
         support.check_engine(arguments)

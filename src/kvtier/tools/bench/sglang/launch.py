@@ -1,8 +1,9 @@
-"""`sglang.launch_server` for a CPU. Each of the engine's processes imports it as its main one.
+"""`sglang.launch_server` for a CPU.
 
 A model whose config has a `step_seconds` is paced, and the hierarchical cache gets a CPU's copies.
 """
 
+import multiprocessing
 import runpy
 import time
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.mem_cache.pool_host import common, mha
+from sglang.srt.mem_cache.pool_host import mha
 from sglang.srt.model_executor.model_runner import ModelRunner
 
 _load_model = ModelRunner.load_model
@@ -49,7 +50,11 @@ def _copy_pages(
 
 ModelRunner.load_model = _load_and_pace
 mha.transfer_kv_direct = _copy_pages
-common._cuda_host_register = lambda *args, **kwargs: None
+# Page-locking takes a GPU.
+mha.MHATokenToKVPoolHost.pin_memory = property(lambda _: False, lambda _, value: None)
 
 if __name__ == "__main__":
+    # SGLang spawns for CUDA's sake, and each process would then take 15 s over its imports.
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
     runpy.run_module("sglang.launch_server", run_name="__main__")

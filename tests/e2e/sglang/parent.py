@@ -15,7 +15,10 @@ import traceback
 
 gc.disable()
 
+import torch
+from sglang.srt.entrypoints import http_server  # noqa: F401
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 from sglang.srt.models.registry import ModelRegistry  # noqa: F401
 
@@ -42,6 +45,23 @@ def reading_windows(attend):
 for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
     setattr(TorchNativeAttnBackend, name, reading_windows(getattr(TorchNativeAttnBackend, name)))
 
+_admit = Scheduler._get_new_batch_prefill_raw
+
+
+def admit_unless_gated(scheduler, *args, running_batch, **kwargs):
+    if os.path.exists(os.environ["GATE_FILE"]):
+        return None, running_batch
+    return _admit(scheduler, *args, running_batch=running_batch, **kwargs)
+
+
+def without_pinning(make):
+    """LoRA asks for page-locked tensors, which take a GPU."""
+    return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+
+Scheduler._get_new_batch_prefill_raw = admit_unless_gated
+torch.tensor, torch.zeros = without_pinning(torch.tensor), without_pinning(torch.zeros)
+torch.Tensor.pin_memory = lambda tensor: tensor
 _set_start_method = multiprocessing.set_start_method
 multiprocessing.set_start_method = lambda _, force: _set_start_method("fork", force)
 

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Builds .venv/sglang, in which real SGLang serves on a CPU, and which has no vLLM.
+# It needs the .venv of scripts/setup.sh, a C++ compiler and OpenSSL's headers.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+FOLDER=$PWD/.venv/sglang
+site_of() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+
+echo '#include <openssl/sha.h>' | c++ -E -x c++ - >/dev/null ||
+  { echo "SGLang needs a C++ compiler and OpenSSL's headers: install g++ and libssl-dev" >&2; exit 1; }
+echo "Installing SGLang into .venv/sglang (about 1 GB) ..."
+.venv/bin/uv venv --quiet --clear --python .venv/bin/python "$FOLDER"
+.venv/bin/uv pip install --quiet --system-certs --python "$FOLDER/bin/python" --no-deps \
+  -r requirements/sglang.txt --editable .
+
+site=$(site_of "$FOLDER")
+ln -s "$(site_of "$PWD/.venv")"/{torch,torchgen,functorch,torch-*.dist-info} "$site"
+# PyPI's torchvision registers operators that the CPU's torch lacks.
+: >"$site/torchvision/_meta_registrations.py"
+cat >"$site/sgl_kernel.py" <<'END'
+"""SGLang imports its GPU kernels even on a CPU. The tests call none."""
+
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def missing(*args, **kwargs):
+        raise NotImplementedError(f"sgl_kernel.{name} needs a GPU")
+
+    return missing
+END
