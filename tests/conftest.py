@@ -1,5 +1,8 @@
 import gc
+import os
 import sys
+from itertools import groupby
+from pathlib import Path
 
 import pytest
 
@@ -8,12 +11,15 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.servers import lab  # noqa: E402, F401
 
 gc.set_threshold(50_000)  # with torch and vLLM loaded, the default costs a fifth of the time
+_PATHS = [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 # These run first, so that neither of the two workers is left with a long file at the end.
 SLOW_FILES = (
     "test_newest_vllm.py",
     "test_real_model.py",
     "test_own_engine.py",
+    "test_tools.py",
     "test_models.py",
     "test_beside_nixl.py",
     "test_embedded.py",
@@ -25,9 +31,16 @@ SLOW_FILES = (
 )
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if most := config.getoption("cases"):
+        tests = groupby(items, key=lambda item: (item.path, item.originalname))
+        items[:] = [case for _, cases in tests for case in _spread(list(cases), most)]
     ranks = {name: rank for rank, name in enumerate(SLOW_FILES)}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
+
+def _spread(cases, most):
+    return cases[:: -(-len(cases) // most)]
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +53,4 @@ def no_driver_was_misused():
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, help="Run the seeded tests with this many seeds.")
+    parser.addoption("--cases", type=int, help="Run at most this many of each test's cases.")

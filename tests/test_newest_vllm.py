@@ -9,12 +9,20 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 NEWEST = Path(sys.prefix, "vllm-newest")
-SEEDS = 12  # of the promise's mixes, which the pinned vLLM runs in full
+# These have a case for each kind of KV and each model, which is where releases differ.
+NAMES = ("deepseek_v4", "kinds", "real_specs", "rebuilt")
+WHOLE = [f"tests/vllm/test_{name}.py" for name in NAMES]
+WHOLE += ["tests/vllm/test_restore.py::test_a_prefix_comes_back_from_ram_and_from_disk"]
+# The pinned vLLM runs every case of the other tests.
+PARTS = {
+    "whole": WHOLE,
+    "sampled": ["tests/vllm", "--cases=2", *(f"--deselect={t}" for t in WHOLE)],
+}
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("half", [0, 1])  # together they near one test's time limit
-def test_the_contract_holds_on_the_newest_vllm(half):
+@pytest.mark.parametrize("part", PARTS)
+def test_the_contract_holds_on_the_newest_vllm(part):
     environment = os.environ | {"PYTHONPATH": str(NEWEST)}
 
     def python(*arguments):
@@ -26,5 +34,4 @@ def test_the_contract_holds_on_the_newest_vllm(half):
 
     found = python("-c", "import importlib.util as u; print(u.find_spec('vllm').origin)")
     assert found.startswith(str(NEWEST)), "run scripts/setup.sh"
-    files = sorted(ROOT.glob("tests/vllm/**/test_*.py"))[half::2]
-    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--seeds={SEEDS}", *files)
+    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *PARTS[part])

@@ -23,6 +23,7 @@ from tests.e2e.sglang.engines import (
 from tests.support.servers import files, until
 from tests.support.serving import prompt, settle, sources, tiny_model
 
+STALLED = "kvtier_engine_stall_seconds_total"
 # While the file exists, the last rank's loads hang in the middle of their copy.
 HANGS = """
 import os, time
@@ -169,20 +170,22 @@ def test_a_copy_that_hangs_keeps_its_slots_but_not_its_request(server, engine, f
     check_recovers(server, engine)
 
 
-def test_a_load_that_stalls_fails_no_request_for_want_of_slots(server, engine, folder):
+def test_a_load_that_stalls_fails_no_request_for_want_of_slots(server, serve, folder):
     """SGLang expects less of a running request than it may take, and would abort it."""
-    settle(server, engine)
-    server.clear()
-    tokens = prompt(1100)
-    cold = miss(server, engine, tokens)
-    server.clear("ram")
-    sampling = {"max_new_tokens": 900, "temperature": 0, "logit_bias": {"2": -100}}
-    with ThreadPoolExecutor() as threads:
+    sampling = {"max_new_tokens": 300, "temperature": 0, "logit_bias": {"2": -100}}
+    flags = ("--max-total-tokens", "1088", "--schedule-conservativeness", "0.1")
+    with serve({}, *flags) as engine, ThreadPoolExecutor() as threads:
+        tokens = prompt(800)
+        cold = miss(server, engine, tokens)
+        server.clear("ram")
         with stalled(folder):
-            running = threads.submit(ask, engine, prompt(200), sampling_params=sampling)
             loading = threads.submit(ask, engine, tokens)
-            until(lambda: running.done() or slots_taken(engine) >= 1984)
-        assert len(running.result().tokens) == 900 and loading.result().agrees_with(cold)
+            until(lambda: slots_taken(engine) >= 768)
+            running = threads.submit(ask, engine, prompt(60), sampling_params=sampling)
+            until(lambda: running.done() or slots_taken(engine) == 1088)
+            waited = server.metrics().total(STALLED)
+            until(lambda: running.done() or server.metrics().total(STALLED) > waited + 0.3)
+        assert len(running.result().tokens) == 300 and loading.result().agrees_with(cold)
 
 
 @pytest.mark.parametrize("model", [{}, GEMMA], ids=["dense", "windows"])

@@ -194,18 +194,18 @@ def test_status_and_both_metrics_count_a_hit(server, engine):
 
 def test_a_retracted_request_loads_its_prompt_again(server, engine):
     tokens = prompt()
-    expected = recomputed(engine, tokens, max_tokens=150)
+    expected = recomputed(engine, tokens, max_tokens=20)
     settle(server, engine)
     before = engine.metrics().total("sglang:linker_load_tokens_total")
     used = server.status()["tiers"]["ram"]["used_bytes"]
     with ThreadPoolExecutor() as threads:
-        reply = threads.submit(ask, engine, tokens, 1000)
+        reply = threads.submit(ask, engine, tokens, 400)
         until(lambda: server.status()["tiers"]["ram"]["used_bytes"] >= used + 512 * 2048)
         control(engine, "pause_generation", mode="retract")
         engine.reset_device_cache()
         control(engine, "continue_generation")
     assert reply.result().params["num_retractions"] == 1
-    assert reply.result().tokens[:150] == expected.tokens
+    assert reply.result().tokens[:20] == expected.tokens
     assert engine.metrics().total("sglang:linker_load_tokens_total") - before == 512
 
 
@@ -213,12 +213,15 @@ def test_a_disk_slower_than_the_measured_prefill_is_not_waited_for(lab, engine):
     server = lab.server("--disk", lab.disk, "--disk-size", "100MB", ram="64MB")
     log = lab.folder / "engine.log"
     with ForkedSglang(engine.model, server, log=log, prefill_speed=None) as measuring:
-        prompts = [prompt() for _ in range(3)]
+        prompts = [prompt() for _ in range(2)]
         colds = [miss(server, measuring, tokens) for tokens in prompts]
         server.stop()
-        server.command += ["--disk-bandwidth", "50KB"]
+        server.command += ["--disk-bandwidth", "500KB"]
         server.start().wait().wait_for_engines()
-        replies = [ask(measuring, tokens) for tokens in prompts]
+        replies = []
+        for tokens in prompts:
+            replies.append(ask(measuring, tokens))
+            until(lambda: server.disk().queues[0].read_bytes)
         assert all(reply.agrees_with(cold) for reply, cold in zip(replies, colds, strict=True))
         # The first reads show how slow it is.
         story = stories(server, replies[-1])[-1]

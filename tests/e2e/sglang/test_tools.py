@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 
-from tests.e2e.sglang.engines import BIN, ENV, command
+from tests.e2e.sglang.engines import BIN, ENV, PYTHON, command
 from tests.support import serving
 from tests.support.serving import SMOLLM, tiny_model
 
@@ -47,7 +47,11 @@ def test_the_paced_benchmark_beside_the_hierarchical_cache(tmp_path):
 
 def test_the_benchmark_of_a_users_command(tmp_path):
     sizes = ["--ram", "64MB", "--disk-size", "1GB", "--repeats", "1", "--systems", "kvtier"]
-    engine = command(tiny_model(tmp_path / "tiny"))
+    # This starts in half the time of SGLang's own, which test_real_model.py runs.
+    launcher = tmp_path / "sglang"
+    launcher.write_text(f'#!/bin/sh\nshift\nexec {PYTHON} -m kvtier.tools.bench.sglang.launch "$@"')
+    launcher.chmod(0o755)
+    engine = [launcher, "serve", *command(tiny_model(tmp_path / "tiny"))[3:]]
     results = bench(tmp_path / "out", "tiers", *sizes, "--", *engine)
     assert results["versions"]["sglang"] == "1.0.1" and not results["paced"]
     assert next(run for run in results["runs"] if run["case"] == "RAM")["sources"]["ram"] >= 256
