@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -28,3 +30,37 @@ def test_other_formats_are_sampled_evenly(tmp_path, monkeypatch):
         path.write_bytes(b"GGUF" + bytes(100_000) + last * 5000)
         identities.add(weights.identity([path]))
     assert len(identities) == 2
+
+
+def relink(folder):
+    (folder / "current").unlink()
+    (folder / "current").symlink_to("b")
+
+
+def swap_folders(folder):
+    (folder / "a").rename(folder / "aside")
+    (folder / "b").rename(folder / "a")
+
+
+@pytest.mark.parametrize(
+    ("change", "is_replaced"),
+    [
+        (relink, True),
+        (swap_folders, True),
+        (lambda folder: (folder / "b/weights").replace(folder / "a/weights"), True),
+        (lambda folder: (folder / "c").mkdir(), False),
+        (lambda folder: (folder / "a/notes").touch(), False),
+    ],
+)
+def test_older_files_that_take_the_place_of_others(tmp_path, monkeypatch, change, is_replaced):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "weights").write_text(name)
+    (tmp_path / "current").symlink_to("a")
+    started = time.time()
+    monkeypatch.setattr(weights, "_process_started", lambda: started)
+    time.sleep(0.02)  # files have a coarse clock
+    change(tmp_path)
+    files = [tmp_path / "current/weights"]
+    assert not weights.changed_since_start(files)
+    assert weights.replaced_since_start(files) == is_replaced

@@ -46,14 +46,16 @@ _UPDATER = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterM
 NAMES = {
     "managers.scheduler:Scheduler": """_prefetch_kvcache get_prefill_adder_class run_batch
         get_num_allocatable_reqs process_batch_result update_running_batch on_idle flush_cache
-        handle_update_weight_version tp_worker tokenizer pause_state weight_updater""",
+        handle_update_weight_version tp_worker tokenizer pause_state weight_updater
+        process_paused_linker_io""",
     "managers.scheduler_components.prefill_admission:PrefillAdder": """_select_prefill_admission
         memory_budget can_run_list running_batch""",
     "managers.scheduler_components.prefill_admission:_PrefillAdmission": "is_chunked",
     "mem_cache.prefill_budget:PrefillBudget": "total_offset remaining_window_tokens",
-    "managers.schedule_batch:ScheduleBatch": "reqs forward_mode check_decode_mem",
+    "managers.schedule_batch:ScheduleBatch": """reqs forward_mode check_decode_mem prefix_lens
+        extend_lens""",
     "managers.req:Req": """rid priority origin_input_ids output_ids full_untruncated_fill_ids
-        prefix_len extend_end swa_branching_seqlen finished_reason sampling_params kv_hints lora_id
+        prefix_len swa_branching_seqlen finished_reason sampling_params kv_hints lora_id
         session bidir_prefix_len positional_embed_overrides token_type_ids owner_list
         cache_request_handle init_next_round_input _compute_max_prefix_len""",
     "mem_cache.radix_cache:RadixKey": """from_req token_ids extra_key cache_salt request_cache_salt
@@ -230,15 +232,17 @@ class Listener(Protocol):
     def reserved_tokens(self) -> int: ...
     def will_free_slots(self) -> bool: ...
     def consider(self, turn: Turn) -> Verdict: ...
-    def batch_begins(self, requests: Sequence[Any], is_prefill: bool) -> None: ...
+    def batch_begins(self, requests: Sequence[Any], extends: Sequence[range]) -> None: ...
     def batch_ended(self) -> None: ...
     def idle(self) -> None: ...
     def inserted(self, request: Any, node: Any, tokens: int) -> None: ...
+    def has_copies(self, loads_too: bool) -> bool: ...
+    def wait_for_copies(self) -> None: ...
 
 
 class WeightListener(Protocol):
     def may_change(self, is_written: bool) -> None: ...
-    def reloaded(self, path: str, since: float) -> None: ...
+    def reloaded(self, path: str, load_format: str | None, since: float) -> None: ...
     def flushed(self) -> None: ...
 
 
@@ -380,6 +384,7 @@ class Engine:
         around(scheduler, "on_idle", _then(listener.idle))
         around(tree, "_checkpoint_into_tree", self._checkpoint)
         around(tree, "insert", self._insert)
+        around(scheduler, "process_paused_linker_io", lambda _: self._poll_copies())
         around(scheduler, "flush_cache", self._flush)
         around(scheduler, "handle_update_weight_version", _then(lambda: weights.may_change(True)))
         self._is_updating = False
@@ -432,7 +437,11 @@ class Engine:
         return call(batch)
 
     def _run_batch(self, call: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._listener.batch_begins(batch.reqs, batch.forward_mode.is_extend())
+        extends = []
+        if batch.forward_mode.is_extend():
+            spans = zip(batch.prefix_lens, batch.extend_lens, strict=False)
+            extends = [range(start, start + tokens) for start, tokens in spans]
+        self._listener.batch_begins(batch.reqs, extends)
         return call(batch, *args, **kwargs)
 
     def _checkpoint(self, call: Callable[..., None], request: Any, **kwargs: Any) -> None:
@@ -450,13 +459,28 @@ class Engine:
             self._listener.inserted(request, result.last_device_node, len(params.key))
         return result
 
+    def _poll_copies(self) -> bool:
+        """False if there are none to wait for. Outside a pause, a load's request comes first."""
+        if not self._listener.has_copies(loads_too=self._scheduler.pause_state.paused):
+            return False
+        self._listener.wait_for_copies()
+        self._tree.check_hicache_events()
+        return True
+
+    def _finish_copies(self) -> None:
+        """SGLang would refuse to flush or sleep, even with the new weights in place already."""
+        while self._poll_copies():
+            pass
+
     def _flush(self, call: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        self._finish_copies()
         succeeded = call(*args, **kwargs)
         if succeeded and not self._is_updating:
             self._weights.flushed()
         return succeeded
 
     def _update(self, name: str, call: Callable[..., Any], updater: Any, order: Any) -> Any:
+        self._finish_copies()
         self._weights.may_change(name not in _MAY_MOVE_WEIGHTS)
         started, self._is_updating = time.time(), True
         try:
@@ -464,7 +488,8 @@ class Engine:
         finally:
             self._is_updating = False
         if name == "update_weights_from_disk" and not updater.offload_tags:
-            self._weights.reloaded(order.model_path if result.success else "", started)
+            path = order.model_path if result.success else ""
+            self._weights.reloaded(path, order.load_format, started)
         return result
 
 

@@ -20,7 +20,7 @@ from kvtier.sglang.loads import Loads
 from kvtier.sglang.ranks import Ranks
 from kvtier.sglang.stores import Stores
 from kvtier.sglang.transfers import Transfers
-from kvtier.sglang.weights import WeightWatch, checksum_of
+from kvtier.sglang.weights import Checksums, WeightWatch
 
 
 class Driver:
@@ -35,7 +35,8 @@ class Driver:
         assert settings.socket is not None
         given = compat.flags_of(arguments)
         engine_id = ranks.from_first(lambda: uuid.uuid4().hex)
-        name, file_bytes = _name_weights(settings, arguments, engine, ranks)
+        checksums = Checksums(engine, ranks)
+        name, file_bytes = _name_weights(settings, arguments, checksums, ranks)
         namespace = identity.namespace_of(arguments, name)
         layout = _layout_of(engine)
         hello = identity.worker_hello(engine_id, ranks.number, arguments, engine, layout)
@@ -52,7 +53,7 @@ class Driver:
         self.loads = Loads(engine, ranks, self._leader, self._transfers)
         self.stores = Stores(engine, ranks, self._leader, self._transfers)
         self.weights = WeightWatch(
-            namespace, self._change_namespace, engine, ranks, file_bytes, given.attn_dp_size > 1
+            namespace, self._change_namespace, engine, checksums, file_bytes, given.attn_dp_size > 1
         )
 
     def arrive(self, request: Any) -> None:
@@ -79,11 +80,11 @@ class Driver:
         self.weights.in_use()
         return self.loads.consider(turn)
 
-    def batch_begins(self, requests: Sequence[Any], is_prefill: bool) -> None:
+    def batch_begins(self, requests: Sequence[Any], extends: Sequence[range]) -> None:
         self.weights.in_use()
         self._transfers.poll()
         if self._leader:
-            self._leader.batch_begins(requests, is_prefill)
+            self._leader.batch_begins(requests, extends)
 
     def inserted(self, request: Any, node: Any, tokens: int) -> None:
         self.stores.inserted(request, node, tokens)
@@ -96,6 +97,12 @@ class Driver:
     def idle(self) -> None:
         if self._leader:
             self._leader.idle()
+        self._transfers.wait_briefly()
+
+    def has_copies(self, loads_too: bool) -> bool:
+        return bool(self.stores.pending) or (loads_too and self.loads.will_free_slots)
+
+    def wait_for_copies(self) -> None:
         self._transfers.wait_briefly()
 
     def reset(self) -> None:
@@ -116,14 +123,14 @@ class Driver:
 
 
 def _name_weights(
-    settings: Settings, arguments: Any, engine: compat.Engine, ranks: Ranks
+    settings: Settings, arguments: Any, checksums: Checksums, ranks: Ranks
 ) -> tuple[str, int | None]:
     """With the bytes of their files, if they are named by those."""
     if settings.weights_id:
         return settings.weights_id, None
     if by_files := ranks.from_first(lambda: identity.weights_by_files(arguments)):
         return by_files
-    checksum = checksum_of(engine.model, ranks)
+    checksum = checksums.read()
     if checksum is None or compat.flags_of(arguments).attn_dp_size > 1:
         raise UserError(
             "kvtier cannot tell these weights from others, as they come from no files. "

@@ -14,7 +14,7 @@ from kvtier.protocol import GroupShard, WorkerHello, keys
 from kvtier.sglang import compat
 
 # With any other, the weights do not simply come from the model's files.
-_FILE_FORMATS = ("auto", "pt", "safetensors", "npcache", "gguf", "mistral", "fastsafetensors")
+FILE_FORMATS = ("auto", "pt", "safetensors", "npcache", "gguf", "mistral", "fastsafetensors")
 # Any other flag of the model, also one that a later SGLang adds, is taken to change KV.
 _LEAVE_KV = (
     *("model_path", "load_format", "model_loader_extra_config", "trust_remote_code", "revision"),
@@ -35,7 +35,7 @@ _BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention
 def weights_by_files(arguments: Any) -> tuple[str, int] | None:
     """Their name and their bytes, or None if they come from elsewhere."""
     given = compat.flags_of(arguments)
-    if given.load_format not in _FILE_FORMATS or given.weight_cache_mode != "off":
+    if given.load_format not in FILE_FORMATS or given.weight_cache_mode != "off":
         return None
     place = given.model_path, given.revision, given.download_dir
     return weights.of_model(given.model_path, *place), weights.size_of(weights.files_of(*place))

@@ -88,14 +88,13 @@ class Leader:
         if state := self._state_of(request):
             _view(state).is_loading, _view(state).has_loaded = False, has_loaded
 
-    def batch_begins(self, requests: Sequence[Any], is_prefill: bool) -> None:
-        prefills = []
-        for request in requests if is_prefill else ():
+    def batch_begins(self, requests: Sequence[Any], extends: Sequence[range]) -> None:
+        """`extends` has the tokens that each computes, unless they all decode."""
+        for request in requests if extends else ():
             state = self._state_of(request)
             if state is not None and state.phase is not Phase.RUNNING:
                 self._start(state)
-            if request.extend_end - request.prefix_len > 1:
-                prefills.append(range(request.prefix_len, request.extend_end))
+        prefills = [tokens for tokens in extends if len(tokens) > 1]
         self.tracker.end_step(Batch(prefills, len(requests) - len(prefills)))
 
     def batch_ended(self) -> None:

@@ -9,6 +9,7 @@ from kvtier.engine.identity import watch, weights
 from kvtier.engine.identity.checksum import checksum
 from kvtier.engine.identity.namespace import readable
 from kvtier.sglang import compat
+from kvtier.sglang.identity import FILE_FORMATS
 from kvtier.sglang.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -22,13 +23,13 @@ class WeightWatch(watch.WeightWatch):
         namespace: dict[str, str],
         change_namespace: Callable[[dict[str, str]], None],
         engine: compat.Engine,
-        ranks: Ranks,
+        checksums: "Checksums",
         file_bytes: int | None,
         shares_layers: bool,
     ) -> None:
         """`file_bytes` is given if the weights are named by their files."""
         self._engine = engine
-        self._ranks = ranks
+        self._checksums = checksums
         self._file_bytes = file_bytes
         self._shares_layers = shares_layers
         super().__init__(namespace, change_namespace)
@@ -37,10 +38,10 @@ class WeightWatch(watch.WeightWatch):
         self._suspect()
         self._was_called |= is_written
 
-    def reloaded(self, path: str, since: float) -> None:
+    def reloaded(self, path: str, load_format: str | None, since: float) -> None:
         """`path` is empty if that failed."""
         name = None
-        if path and self._file_bytes is not None:
+        if path and load_format in (None, *FILE_FORMATS) and self._file_bytes is not None:
             name = weights.of_reloaded(path, self._file_bytes, since)
         self._compare(name)
 
@@ -58,23 +59,32 @@ class WeightWatch(watch.WeightWatch):
         return self._shares_layers
 
     def _read(self) -> str | None:
-        return checksum_of(self._engine.model, self._ranks)
+        return self._checksums.read()
 
 
-def checksum_of(model: torch.nn.Module, ranks: Ranks) -> str | None:
-    """Of all ranks. None if any cannot read its own."""
-    try:
-        with torch.inference_mode():
-            own = checksum(_tensors(model))
-    except Exception as error:  # the other ranks are waiting for this one
-        log.warning("kvtier: cannot read the weights in memory: %r", error)
-        own = ""
-    checksums = ranks.gather(own)
-    return readable(" ".join(checksums)) if all(checksums) else None
+class Checksums:
+    def __init__(self, engine: compat.Engine, ranks: Ranks) -> None:
+        self._engine = engine
+        self._ranks = ranks
+        # As they are at first: MLA's first step gives some layers a second, earlier name.
+        self._order = {id(layer): place for place, layer in enumerate(engine.model.modules())}
 
+    def read(self) -> str | None:
+        """Of all ranks. None if any cannot read its own."""
+        try:
+            with torch.inference_mode():
+                own = checksum(self._tensors())
+        except Exception as error:  # the other ranks are waiting for this one
+            log.warning("kvtier: cannot read the weights in memory: %r", error)
+            own = ""
+        checksums = self._ranks.gather(own)
+        return readable(" ".join(checksums)) if all(checksums) else None
 
-def _tensors(model: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """A quantised layer may repack its parameters. Other layers' attributes are scratch."""
-    quantised = [layer for layer in model.modules() if hasattr(layer, "quant_method")]
-    for values in (model.state_dict(), *map(vars, quantised)):
-        yield from (value for value in values.values() if isinstance(value, torch.Tensor))
+    def _tensors(self) -> Iterator[torch.Tensor]:
+        layers = self._engine.model.modules()
+        for layer in sorted(layers, key=lambda layer: self._order.get(id(layer), -1)):
+            yield from layer.parameters(recurse=False)
+            buffers, scratch = layer.named_buffers(recurse=False), layer._non_persistent_buffers_set
+            yield from (buffer for name, buffer in buffers if name not in scratch)
+            if hasattr(layer, "quant_method"):  # it may repack its parameters into attributes
+                yield from (each for each in vars(layer).values() if isinstance(each, torch.Tensor))

@@ -99,7 +99,7 @@ def ask(engine, tokens, max_tokens=4, custom_params=None, **extra):
     body |= {"return_logprob": True, "top_logprobs_num": 3} | extra
     reply = json.loads(post(f"{engine.url}/generate", body))
     meta = reply["meta_info"]
-    logprobs = [each[0] for top in meta["output_top_logprobs"] for each in top]
+    logprobs = [each[0] for top in meta.get("output_top_logprobs", ()) for each in top]
     text = "".join(f" w{token}" for token in reply["output_ids"])
     return Reply(meta["id"], text, logprobs, meta["cached_tokens"], meta)
 

@@ -151,6 +151,20 @@ def test_a_fault_in_the_middle_of_a_load(server, engine, folder, fault):
     check_recovers(server, engine)
 
 
+def test_a_pause_during_a_load_does_not_stop_a_flush(server, engine, folder):
+    tokens, cold = on_disk_alone(server, engine)
+    with ThreadPoolExecutor() as threads:
+        with stalled(folder):
+            asked = threads.submit(ask, engine, tokens)
+            until(lambda: slots_taken(engine) >= 512)
+            control(engine, "pause_generation", mode="retract")
+        try:
+            engine.call("/flush_cache", "POST")
+        finally:
+            control(engine, "continue_generation")
+        assert asked.result().agrees_with(cold)
+
+
 def slots_taken(engine):
     (load,) = json.loads(engine.call("/v1/loads"))["loads"]
     return load["num_used_tokens"]

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ YARN = {"rope_type": "yarn", "type": "yarn", "factor": 1.0, "mscale": 1.0, "msca
 YARN |= {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
 NO_BUFFER = ("--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule")
 NO_BUFFER += ("--page-size", "1")  # all that SGLang has for recurrent state on a CPU
+LORA = ("--enable-lora", "--lora-backend", "torch_native", "--lora-paths")
 MLA = DEEPSEEK | {"moe_layer_freq": 1, "rope_scaling": YARN}
 # Has the doctor's sizes logged, to set them against the real ones.
 SIZES = """
@@ -59,7 +61,8 @@ def test_restores_and_stores_what_the_doctor_says(server, serve, model, ranks, s
         miss(server, engine, prompt())
         assert ram_used(server) == 512 * sum(sizes)
         check_restores(server, engine)
-    assert f"sizes: {sizes}" in engine.log.read_text()
+    log = engine.log.read_text()
+    assert f"sizes: {sizes}" in log and "the weights have changed" not in log
 
 
 def test_windows_are_kept_at_the_ends_of_prompts_and_answers_and_at_forks(server, serve):
@@ -130,8 +133,7 @@ def adapter(folder, seed):
 
 def test_adapters_are_known_by_their_bytes(server, serve, folder):
     one, two = adapter(folder / "one", 1), adapter(folder / "two", 2)
-    flags = ("--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"tuned={one}")
-    with serve({}, *flags) as engine:
+    with serve({}, *LORA, f"tuned={one}") as engine:
         tokens = prompt()
         base, first = miss(server, engine, tokens), miss(server, engine, tokens, lora_path="tuned")
         assert not first.agrees_with(base)
@@ -143,6 +145,37 @@ def test_adapters_are_known_by_their_bytes(server, serve, folder):
         check_hit(server, engine, tokens, second, lora_path="tuned")
         check_hit(server, engine, tokens, first, lora_path="again")
         check_hit(server, engine, tokens, base)
+
+
+def test_an_adapter_that_is_replaced_before_its_first_request(server, serve, folder):
+    link, later = folder / "current", adapter(folder / "later", 2)
+    link.symlink_to(adapter(folder / "earlier", 1))
+    with serve({}, *LORA, f"old={link}") as engine:
+        link.unlink()
+        link.symlink_to(later)
+        control(engine, "load_lora_adapter", lora_name="new", lora_path=later)
+        tokens = prompt()
+        old = miss(server, engine, tokens, lora_path="old")
+        assert not miss(server, engine, tokens, lora_path="new").agrees_with(old)
+
+
+def test_decoding_in_a_mixed_step_is_not_taken_for_prefill(serve):
+    patch = """
+from kvtier.engine.scheduler.prefill_speed import PrefillSpeed
+note = PrefillSpeed.step_scheduled
+def show(speed, batch):
+    if batch.prefills:
+        print("prefills:", [len(each) for each in batch.prefills], batch.decodes, flush=True)
+    note(speed, batch)
+PrefillSpeed.step_scheduled = show
+"""
+    plain = {"return_logprob": False, "top_logprobs_num": 0}  # or SGLang mixes nothing
+    with serve({}, "--enable-mixed-chunk", patch=patch) as engine, ThreadPoolExecutor() as threads:
+        decoding = threads.submit(ask, engine, prompt(20), 200, **plain)
+        until(lambda: "Decode batch" in engine.log.read_text())
+        ask(engine, prompt(30), **plain)
+        decoding.result()
+    assert re.findall("prefills: (.*)", engine.log.read_text()) == ["[20] 0", "[30] 1"]
 
 
 @pytest.mark.parametrize(

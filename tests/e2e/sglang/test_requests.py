@@ -169,6 +169,8 @@ def test_hints_retain_and_release(server, engine):
     until(retained)
     ask(engine, prompt(10), custom_params={"kvtier": {"release": "plan"}})
     until(lambda: not retained())
+    ask(engine, prompt(), custom_params={"kvtier": {"retain": "plan-42"}})
+    until(retained)
 
 
 def test_status_and_both_metrics_count_a_hit(server, engine):

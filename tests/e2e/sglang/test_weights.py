@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from kvtier.tools.harness.processes import together
 from tests.e2e.sglang.engines import ForkedSglang, ask, check_hit, control, miss, recomputed
+from tests.e2e.sglang.test_faults import frozen
 from tests.e2e.test_weights import scale_one_weight
 from tests.support.serving import prompt, settle, tiny_model
 
@@ -64,6 +65,13 @@ def test_old_kv_that_is_not_flushed_is_not_stored_for_new_weights(server, engine
     assert ask(engine, tokens).cached == 512
     settle(server, engine)
     assert miss(server, engine, tokens).agrees_with(recomputed(other, tokens))
+
+
+def test_an_update_just_after_a_reply_waits_for_its_store(server, engine, other):
+    with frozen(server):
+        ask(engine, prompt(30), max_tokens=240)
+        reload(engine, other.model)
+    server.wait_for_engines(2)
 
 
 def test_files_that_were_overwritten_in_place(server, engine, folder):

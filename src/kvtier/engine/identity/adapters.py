@@ -60,7 +60,8 @@ class Adapters:
 
 
 def _digest(files: list[Path]) -> bytes:
-    if weights.changed_since_start(files):
+    """The engine may have loaded it long before its first request."""
+    if weights.changed_since_start(files) or weights.replaced_since_start(files):
         return os.urandom(16)
     return weights.identity(files).encode()
 

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from stat import S_ISDIR
 from typing import BinaryIO
 
 import xxhash
@@ -38,11 +39,14 @@ def of_model(name: str, source: str, revision: str | None, cache: str | None) ->
 
 
 def of_reloaded(source: str, whole_bytes: int, since: float) -> str | None:
-    """Of files that were loaded over a model's weights, if they surely replaced all of them."""
+    """Of files that were loaded over a model's weights, if they surely replaced all of them.
+
+    Not of a Hub repository: an engine may keep the revision that it started with.
+    """
     try:
-        files = files_of(source, None, None)
+        files = weight_files(Path(source))
         digest = identity(files)
-        if size_of(files) == whole_bytes and not _changed_since(files, since):
+        if files and size_of(files) == whole_bytes and not _changed_since(files, since):
             return digest
     except (OSError, ValueError):
         pass
@@ -98,9 +102,25 @@ def identity(files: list[Path]) -> str:
 
 def changed_since_start(files: list[Path]) -> bool:
     """If so, the engine may have loaded other bytes than those that are there now."""
+    return _changed_since(files, _process_started())
+
+
+def replaced_since_start(files: list[Path]) -> bool:
+    """Also by older files, as a new link, `mv` or `rsync -a` does it. A `chmod` looks the same."""
+    started, now = _process_started(), time.time()
+    for file in (each.absolute() for each in files if not _hub_hash(each)):
+        for path in {file, *file.parents, file.resolve(), *file.resolve().parents}:
+            status = path.lstat()
+            has_new_entry = S_ISDIR(status.st_mode) and status.st_ctime_ns == status.st_mtime_ns
+            if started < status.st_ctime <= now and not has_new_entry:
+                return True
+    return False
+
+
+def _process_started() -> float:
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return _changed_since(files, booted + ticks / os.sysconf("SC_CLK_TCK"))
+    return booted + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _changed_since(files: list[Path], started: float) -> bool:

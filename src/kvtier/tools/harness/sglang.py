@@ -43,7 +43,7 @@ class SglangEngine(BaseEngine):
         return {_SOURCES.get(name, name): n for name, n in cached.items()} | {"computed": computed}
 
     def reset_device_cache(self, connector_too: bool = False) -> None:
-        """SGLang refuses while a request or a store holds slots."""
+        """SGLang refuses while a request holds slots."""
 
         def flush() -> bool:
             try:
