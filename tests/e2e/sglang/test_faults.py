@@ -187,8 +187,12 @@ def test_a_copy_that_hangs_keeps_its_slots_but_not_its_request(server, engine, f
 def test_a_load_that_stalls_fails_no_request_for_want_of_slots(server, serve, folder):
     """SGLang expects less of a running request than it may take, and would abort it."""
     sampling = {"max_new_tokens": 300, "temperature": 0, "logit_bias": {"2": -100}}
-    flags = ("--max-total-tokens", "1088", "--schedule-conservativeness", "0.1")
-    with serve({}, *flags) as engine, ThreadPoolExecutor() as threads:
+    patch = """
+from sglang.srt.managers.scheduler_components import prefill_admission
+prefill_admission.CLIP_MAX_NEW_TOKENS = 10
+"""
+    flags = ("--max-total-tokens", "1088")
+    with serve({}, *flags, patch=patch) as engine, ThreadPoolExecutor() as threads:
         tokens = prompt(800)
         cold = miss(server, engine, tokens)
         server.clear("ram")
