@@ -85,6 +85,7 @@ class Driver:
         self._transfers.poll()
         if self._leader:
             self._leader.batch_begins(requests, extends)
+        self._transfers.start_stores()
 
     def inserted(self, request: Any, node: Any, tokens: int) -> None:
         self.stores.inserted(request, node, tokens)

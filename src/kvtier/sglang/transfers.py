@@ -32,6 +32,7 @@ class Transfers:
         self._page_tokens = page_tokens
         self._mark = mark
         self._queued: deque[_Queued] = deque()
+        self._held_stores: list[_Queued] = []
         self._open: dict[tuple[bool, int], Future[bool]] = {}
         self._hung: list[Future[bool]] = []
 
@@ -47,11 +48,18 @@ class Transfers:
             for start, indices in slots
         ]
         events = [event for event in self._mark() if event is not None]
-        self._queued.append(_Queued(transfer, pages, events))
+        queue = self._queued if isinstance(transfer, Load) else self._held_stores
+        queue.append(_Queued(transfer, pages, events))
         future = self._open[_name(transfer)] = Future()
         future.set_running_or_notify_cancel()  # or SGLang would cancel it, and free the slots
         self._start_ready()
         return future
+
+    def start_stores(self) -> None:
+        """Once a step is planned: their threads, and the server's work, would hold that up."""
+        self._queued += self._held_stores
+        self._held_stores.clear()
+        self._start_ready()
 
     def poll(self) -> None:
         self._shard.begin_serving()
@@ -67,6 +75,7 @@ class Transfers:
 
     def wait_briefly(self) -> bool:
         """For an engine with nothing to compute, whose polling would slow the copies."""
+        self.start_stores()
         if self._open and not self._queued:
             self._shard.wait_for_a_job()
         return bool(self._open)
