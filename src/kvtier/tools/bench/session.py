@@ -29,7 +29,7 @@ from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.options import EngineName, PacedSetup, Setup, SoakSetup, Target
 from kvtier.tools.bench.results import FAILED, Figure, Results, Run, save
-from kvtier.tools.bench.sglang.engines import HICACHE
+from kvtier.tools.bench.sglang.engines import HICACHE_MODES
 from kvtier.tools.bench.systems import STALL, EngineFactory, System
 from kvtier.tools.bench.text import fresh_text
 from kvtier.tools.harness import interrupts
@@ -203,7 +203,7 @@ class Session:
 
     def check_disk(self, names: Sequence[str]) -> None:
         free = shutil.disk_usage(self.setup.disk_dir).free
-        if {"kvtier", *lmcache.MODES, offloading.NAME, HICACHE} & set(names) and (
+        if {"kvtier", *lmcache.MODES, offloading.NAME, *HICACHE_MODES} & set(names) and (
             free < self.setup.disk_size
         ):
             raise UserError(
@@ -321,8 +321,9 @@ def _for_sglang(offered: Sequence[str], setup: Setup) -> list[str]:
     """Its own cache takes the place of vLLM's peers."""
     if setup.lmcache_path:
         raise UserError("LMCache is measured with vLLM only: leave out --lmcache-path")
-    peers = (*lmcache.MODES, offloading.NAME)
-    return list(dict.fromkeys(HICACHE if name in peers else name for name in offered))
+    peers = {*lmcache.MODES, offloading.NAME, *HICACHE_MODES}
+    others = [name for name in offered if name not in peers]
+    return [*others, *HICACHE_MODES] if peers & set(offered) else others
 
 
 def _check_target(target: Target, setup: Setup) -> None:

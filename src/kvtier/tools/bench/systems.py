@@ -16,7 +16,7 @@ from kvtier.tools.bench.facts import Shape
 from kvtier.tools.bench.lmcache import LMCacheServer
 from kvtier.tools.bench.options import EngineName, ModelShape, PacedSetup, Setup
 from kvtier.tools.bench.paced import BLOCK_TOKENS, PacedEngine, least_bytes_per_token, paced_sglang
-from kvtier.tools.bench.sglang.engines import HICACHE, add_hicache, crowd_device
+from kvtier.tools.bench.sglang.engines import HICACHE_MODES, add_hicache, crowd_device
 from kvtier.tools.harness.processes import (
     HOST,
     BaseEngine,
@@ -264,14 +264,15 @@ def build(
         offloader = engine("engine", connector)
         offloader.after_stop = partial(offloading.remove_pools, connector["engine_id"])
         return Offloading(name, offloader, disk, setup.disk_size)
-    if name == HICACHE:
+    if name in HICACHE_MODES:
         size = ["--hicache-ratio", str(setup.ram / setup.device)]
         if shape:  # a user's engine, whose device may have any size. This is for each rank, in GB
             size = [
                 "--hicache-size",
                 str(max(1, setup.ram // (shape.ranks * shape.shards * 10**9))),
             ]
-        add_hicache(hierarchical := engine("engine"), disk, setup.disk_size, *size)
+        hierarchical = engine("engine")
+        add_hicache(hierarchical, disk, setup.disk_size, *size, *HICACHE_MODES[name])
         return HiCache(name, hierarchical)
     return Plain(name, engine("engine"))
 

@@ -24,7 +24,7 @@ from kvtier.tools.bench.own.engine import own_engines
 from kvtier.tools.bench.own.sizing import Sized, W, flag_name
 from kvtier.tools.bench.results import Run
 from kvtier.tools.bench.session import Session
-from kvtier.tools.bench.sglang.engines import HICACHE
+from kvtier.tools.bench.sglang.engines import HICACHE_MODES
 from kvtier.tools.bench.systems import System
 from kvtier.tools.harness.processes import together
 from kvtier.tools.sglang_command import starts_sglang
@@ -32,7 +32,7 @@ from kvtier.tools.sglang_command import starts_sglang
 Size = Callable[[W, Set[str], Shape, Pace], Sized[W]]
 Measure = Callable[[W, System, Client], AsyncIterator[Run]]
 _VLLM_PEERS = (*lmcache.MODES, offloading.NAME)
-PEERS = (*_VLLM_PEERS, HICACHE)
+PEERS = (*_VLLM_PEERS, *HICACHE_MODES)
 _FIRST_START_SECONDS = 4 * 3600  # it may download and compile the model
 _RESTART_SECONDS = 180  # about the most, once that is done
 _LONG_SECONDS = 3600
@@ -199,12 +199,12 @@ class OwnSession(Session, Generic[W]):
 
     def _able_to_run_on_sglang(self, names: list[str]) -> list[str]:
         left_out = "SGLang's hierarchical cache was left out"
-        if HICACHE not in names:
+        if not HICACHE_MODES.keys() & set(names):
             self.note(f"{left_out}: {self._no_peers or '--systems does not name it'}")
         elif self.shape.on_cpu:
             tell = self.fail if self.setup.systems else self.note
             tell(f"{left_out}: it needs a GPU, and this engine runs on a CPU")
-            return [name for name in names if name != HICACHE]
+            return [name for name in names if name not in HICACHE_MODES]
         return names
 
     def _announce(self, sized: Sized[Any], count: int) -> None:

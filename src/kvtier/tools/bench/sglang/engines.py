@@ -15,7 +15,12 @@ from kvtier.tools.harness.processes import BaseEngine
 from kvtier.tools.harness.sglang import CPU_ENV, CPU_FLAGS, SglangEngine
 
 HICACHE = "sglang-hicache"
+# As a tier, its RAM repeats the device's KV, which leaves little for reads from disk.
+_AS_BUFFER = ("--hicache-host-memory-mode", "buffer_only")
+_WAITING = ("--hicache-storage-prefetch-policy", "wait_complete")
+HICACHE_MODES = {HICACHE: (), f"{HICACHE}-buffer": (*_AS_BUFFER, *_WAITING)}
 _LAUNCHER = "kvtier.tools.bench.sglang.launch"
+_READ_WORKERS = 4
 
 
 def engine(
@@ -44,17 +49,13 @@ def cpu_engine(
     return made
 
 
-def add_hicache(made: BaseEngine, disk: Path, disk_size: int, *size_flags: str) -> None:
-    made.command += [
-        "--enable-hierarchical-cache",
-        "--hicache-storage-backend",
-        "file",
-        *size_flags,
-    ]
-    if _LAUNCHER in made.command:  # the only way that needs no kernel
-        made.command += ["--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"]
+def add_hicache(made: BaseEngine, disk: Path, disk_size: int, *flags: str) -> None:
+    config = {"max_size": disk_size, "read_workers": _READ_WORKERS}
+    made.command += ["--enable-hierarchical-cache", "--hicache-storage-backend", "fast_file"]
+    made.command += ["--hicache-storage-backend-extra-config", json.dumps(config), *flags]
+    if _LAUNCHER in made.command:  # which has these copies for a CPU
+        made.command += ["--hicache-io-backend=direct", "--hicache-mem-layout=page_first_direct"]
     made.env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(disk)
-    made.env["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"] = str(disk_size)
 
 
 def describe(made: BaseEngine) -> tuple[Shape, str]:
