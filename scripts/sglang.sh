@@ -31,3 +31,8 @@ def __getattr__(name):
 
     return missing
 END
+
+# SGLang compiles its hash at first use, which would hold up a test for half a minute.
+PATH=$FOLDER/bin:$PATH SGLANG_USE_CPU_ENGINE=1 "$FOLDER/bin/python" -W ignore -c '
+from sglang.srt.mem_cache.utils import get_hash_str
+get_hash_str([0], None, 1)'

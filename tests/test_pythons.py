@@ -73,4 +73,6 @@ def test_the_lowest_versions_are_those_that_are_declared():
 @pytest.mark.parametrize("environment", ["lowest", "newest"])
 def test_kvtier_works(environment):
     assert run(environment, "kvtier", "--version") == __version__
-    run(environment, "python", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *PART)
+    # The main environment runs every case.
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--cases=4"]
+    run(environment, "python", "-m", "pytest", *options, *PART)

@@ -64,7 +64,7 @@ def _load_layer(
 ) -> None:
     for pages, slots in _runs(src_indices, dst_indices, page_size):
         for host, device in zip(src_ptrs, dst_ptrs, strict=True):
-            device[slots].unflatten(0, (-1, page_size)).copy_(host[pages, layer_id])
+            torch.unflatten(device[slots], 0, (-1, page_size)).copy_(host[pages, layer_id])
 
 
 def _store_layers(
@@ -77,7 +77,7 @@ def _store_layers(
     layers = [layer for host in dst_ptrs for layer in host.unbind(1)]
     for pages, slots in _runs(dst_indices, src_indices, page_size):
         for host, device in zip(layers, src_ptrs, strict=True):
-            host[pages].copy_(device[slots].unflatten(0, (-1, page_size)))
+            host[pages].copy_(torch.unflatten(device[slots], 0, (-1, page_size)))
 
 
 ModelRunner.load_model = _load_and_pace
