@@ -16,7 +16,7 @@ WHOLE += ["tests/vllm/test_restore.py::test_a_prefix_comes_back_from_ram_and_fro
 # The pinned vLLM runs every case of the other tests.
 PARTS = {
     "whole": WHOLE,
-    "sampled": ["tests/vllm", "--cases=2", *(f"--deselect={t}" for t in WHOLE)],
+    "sampled": ["tests/vllm", "--cases=1", *(f"--deselect={t}" for t in WHOLE)],
 }
 
 

@@ -34,7 +34,7 @@ GEMMA_3_27B = {
     "sliding_window_pattern": 6,
     "max_position_embeddings": 131072,
 }
-DENSE = model.Report("m", max_tokens=4096, groups=[(Group(16), 16_000)])
+DENSE = model.Report(model="m", max_tokens=4096, groups=[(Group(16), 16_000)])
 
 
 def with_vllm(test):
@@ -140,7 +140,9 @@ def test_a_crash_fails_only_before_the_config_has_passed(ask, monkeypatch):
 
 def test_state_is_counted_for_two_boundaries_of_the_longest_conversation():
     groups = [(Group(512), 512_000), (Group(512, window=1, recurrent=True), 10**6)]
-    report = model.Report("m", 2048, machines=2, groups=groups, draft_left_out=True)
+    report = model.Report(
+        model="m", max_tokens=2048, machines=2, groups=groups, draft_left_out=True
+    )
     assert texts(report, ram=40_480_000) == [
         "ok m is served: 1 kB a token and 2 MB of windows or state a conversation "
         "on each of 2 machines, in chunks of 512 tokens",

@@ -3,11 +3,13 @@
 import json
 import shutil
 import threading
+import time
 
 import pytest
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
+from kvtier.engine.identity import weights
 from tests.vllm.rig import prompt, write_model, write_old_file
 
 pytestmark = pytest.mark.fault(1)
@@ -73,8 +75,9 @@ def test_weights_id_overrides_the_files(engine, server):
     assert [rig.ask(tokens).cached for rig in rigs] == [0, 0, 512]
 
 
-def test_an_adapter_is_known_by_its_bytes(engine, tmp_path):
+def test_an_adapter_is_known_by_its_bytes(engine, tmp_path, monkeypatch):
     rig, tokens = engine(enable_lora=True), prompt(600)
+    monkeypatch.setattr(weights, "_process_started", time.time)  # as if the files had been there
     assert rig.ask(tokens).cached == 0
     assert [rig.ask(tokens, **adapter(tmp_path, b"old", n)).cached for n in (1, 2)] == [0, 512]
     reloaded = adapter(tmp_path, b"new", 3)
@@ -82,6 +85,12 @@ def test_an_adapter_is_known_by_its_bytes(engine, tmp_path):
     changed_in_place = adapter(tmp_path, b"old", 3)
     assert [rig.ask(tokens, **changed_in_place).cached for _ in range(2)] == [0, 0]
     assert rig.ask(tokens).cached == 512
+
+
+def test_an_adapter_that_came_after_the_start_is_private_however_old_it_looks(engine, tmp_path):
+    rig, tokens = engine(enable_lora=True), prompt(600)
+    first, second = (adapter(tmp_path, b"old", number) for number in (1, 2))
+    assert [rig.ask(tokens, **each).cached for each in (first, first, second)] == [0, 512, 0]
 
 
 def test_an_adapter_that_cannot_be_read_in_time_is_not_waited_for(engine, server, tmp_path):
