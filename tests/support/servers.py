@@ -1,10 +1,12 @@
 """Real servers on loopback, and prompts whose KV can be checked."""
 
 import http.client
+import os
+import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,15 @@ from kvtier.tools.harness.processes import CacheServer, wait_until
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 FILE_BYTES = 20480  # a stand-in's chunk with its header
+
+
+@contextmanager
+def frozen(server):
+    os.kill(server.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(server.pid, signal.SIGCONT)
 
 
 class Lab:

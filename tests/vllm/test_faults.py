@@ -1,6 +1,5 @@
 """After each fault, every request ends, no step has read wrong KV, and nothing is left held."""
 
-import contextlib
 import json
 import os
 import random
@@ -11,19 +10,11 @@ import pytest
 from kvtier.engine.copiers.base import NO_FENCE
 from kvtier.engine.copiers.gpu import Gpu
 from kvtier.tools.harness.processes import wait_until
+from tests.support.servers import frozen
 from tests.vllm.rig import prompt
 
 KINDS = ["full", "hybrid"]
 PREFILL = {"do_remote_decode": True}
-
-
-@contextlib.contextmanager
-def frozen(server):
-    os.kill(server.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(server.pid, signal.SIGCONT)
 
 
 def flip_a_byte(path):

@@ -3,9 +3,10 @@
 import pytest
 
 from kvtier.tools.harness.processes import wait_until
+from tests.support.servers import frozen
 from tests.vllm.conftest import started_server
 from tests.vllm.rig import prompt
-from tests.vllm.test_faults import explained, flip_a_byte, frozen
+from tests.vllm.test_faults import explained, flip_a_byte
 from tests.vllm.test_restore import CONTEXT_PARALLEL
 
 ENGINES = {

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from tests.e2e.sglang.engines import (
     miss,
     recomputed,
 )
-from tests.support.servers import files, until
+from tests.support.servers import files, frozen, until
 from tests.support.serving import prompt, settle, sources, tiny_model
 
 STALLED = "kvtier_engine_stall_seconds_total"
@@ -54,15 +53,6 @@ def engine(request, server, folder):
     with ForkedSglang(model, server, *flags, log=log, patch=patch, timeout=1) as engine:
         yield engine
     assert "Traceback" not in log.read_text()
-
-
-@contextmanager
-def frozen(server):
-    os.kill(server.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(server.pid, signal.SIGCONT)
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from kvtier.tools.harness.processes import together
 from tests.e2e.sglang.engines import ForkedSglang, ask, check_hit, control, miss, recomputed
-from tests.e2e.sglang.test_faults import frozen
 from tests.e2e.test_weights import scale_one_weight
+from tests.support.servers import frozen
 from tests.support.serving import prompt, settle, tiny_model
 
 # Half of it is the second rank's alone.
