@@ -207,6 +207,8 @@ def test_a_hung_copy_fails_its_job_and_keeps_its_slots_until_it_ends(
     kv = make_kv()
     engine = kv.engine(lab, copy_path="batch", deadline=1)
     engine.store(HASHES)
+    # Or the load is granted in parts, and the later ones are cancelled before they can hang.
+    until(lambda: not server.status()["pins"])
     kv.gpu.fault = lambda batch: hang
     prefix_hashes = HASHES if kind is Load else hashes_of("other", 4)
     job = finish(engine, kind(100, 0, engine.copies(prefix_hashes, None)))

@@ -113,7 +113,7 @@ class StandIn:
         self.client.send(protocol.Close(self.ticket))
 
     def store(self, prefix_hashes: list[bytes], blocks: Sequence[int] | None = None) -> int:
-        """How many of the chunks the server now has."""
+        """How many of the chunks are in the pool. The server may hear of the last ones later."""
         chunks = self.copies(prefix_hashes, blocks)
         tenant = keys.tenant_id(self.salt)
         return self._run(Store(next(self._numbers), self.ticket, chunks, tenant, self._arrived))
