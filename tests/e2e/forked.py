@@ -11,7 +11,7 @@ import sys
 from multiprocessing import forkserver
 from unittest import mock
 
-from kvtier.tools.harness.processes import Engine, _inherited, wait_until
+from kvtier.tools.harness.processes import Engine, wait_until
 
 # Not kvtier, which each engine imports for itself.
 PRELOADED = ["vllm.entrypoints.cli.serve", "vllm.v1.worker.cpu_worker"]
@@ -19,16 +19,12 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 
 
 class ForkedEngine(Engine):
-    def start(self):
-        if self._child is None or self._child.poll() is not None:
-            self.kill()
-            variables = _inherited() | self.env
-            _start_forkserver(variables)
-            self.log.touch()
-            self._child = _Child(target=_serve, args=(self.command, variables, self.log))
-            self._child.start()
-            wait_until(self._child.has_session, "the engine to have a session of its own")
-        return self
+    def _spawn(self, variables):
+        _start_forkserver(variables)
+        child = _Child(target=_serve, args=(self.command, variables, self.log))
+        child.start()
+        wait_until(child.has_session, "the engine to have a session of its own")
+        return child
 
 
 class _Child(_CONTEXT.Process):

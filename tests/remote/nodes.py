@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from kvtier.tools.harness.processes import CacheServer, wait_until
+from kvtier.tools.harness.processes import wait_until
 from kvtier.tools.harness.stand_in import StandIn
+from tests.support.servers import ForkedServer
 
 PASSWORD = "s3cr3t/p@ss word"
 
@@ -21,7 +22,7 @@ class Node:
 
     def __init__(self, stack, folder, *flags):
         flags = ("--ram", "8MiB", "--timeout", "30", *flags)  # a busy machine is no outage
-        self.server = CacheServer(*flags, socket=folder / "s", log=folder / "log")
+        self.server = ForkedServer(*flags, socket=folder / "s", log=folder / "log")
         stack.callback(self.server.kill)
         self.server.start().wait()
         self.engine = stack.enter_context(StandIn(self.server.socket, blocks=128))

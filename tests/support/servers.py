@@ -14,6 +14,7 @@ import pytest
 
 from kvtier.tools.harness.processes import CacheServer, wait_until
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
+from tests.support.forking import fork
 
 FILE_BYTES = 20480  # a stand-in's chunk with its header
 
@@ -27,6 +28,11 @@ def frozen(server):
         os.kill(server.pid, signal.SIGCONT)
 
 
+class ForkedServer(CacheServer):
+    def _spawn(self, variables):
+        return fork("tests.support.server_parent", self.command, variables, self.log)
+
+
 class Lab:
     """Starts servers and engines, and ends them. Its folder is short enough for a socket."""
 
@@ -37,7 +43,7 @@ class Lab:
 
     def server(self, *flags, ram="8MiB", env=None):
         flags = map(str, ("--ram", ram, *flags))
-        server = CacheServer(*flags, socket=self.socket, log=self.folder / "server.log", env=env)
+        server = ForkedServer(*flags, socket=self.socket, log=self.folder / "server.log", env=env)
         self._stack.callback(server.kill)
         return server.start().wait()
 

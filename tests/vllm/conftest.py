@@ -8,7 +8,8 @@ import pytest
 
 from kvtier.engine.copiers import selftest, trials
 from kvtier.engine.scheduler import pauses
-from kvtier.tools.harness.processes import CacheServer, wait_until
+from kvtier.tools.harness.processes import wait_until
+from tests.support.servers import ForkedServer
 
 os.environ |= {
     "VLLM_NO_USAGE_STATS": "1",
@@ -16,7 +17,7 @@ os.environ |= {
 }
 
 
-class Server(CacheServer):
+class Server(ForkedServer):
     def wait_until_idle(self):
         """After every fault: no ticket, pin or write is left."""
 

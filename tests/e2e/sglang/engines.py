@@ -1,18 +1,15 @@
 """Starts and asks real SGLang engines, which live in an environment of their own."""
 
-import functools
 import json
 import os
-import signal
-import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from kvtier.tools import sglang_command
-from kvtier.tools.harness.processes import _inherited, wait_until
+from kvtier.tools.harness.processes import wait_until
 from kvtier.tools.harness.sglang import CPU_ENV, CPU_FLAGS, SGLANG_ENV, SglangEngine
+from tests.support.forking import fork
 from tests.support.serving import TINY_SPEED, Reply, post, prompt, settle, stories
 
 BIN = Path(__file__).parents[3] / ".venv/sglang/bin"
@@ -27,14 +24,6 @@ FLAGS += ("--max-running-requests", "8")
 def command(model, *flags):
     launcher = [PYTHON, "-m", "sglang.launch_server", "--model-path", str(model)]
     return [*launcher, *CPU_FLAGS, *FLAGS, *flags]
-
-
-@functools.cache
-def _parent():
-    """It ends with this process, which has its input."""
-    script = Path(__file__).with_name("parent.py")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen([PYTHON, "-P", script], env=_inherited() | ENV, text=True, **pipes)
 
 
 class ForkedSglang(SglangEngine):
@@ -53,43 +42,11 @@ class ForkedSglang(SglangEngine):
         self.gate = log.with_suffix(".gate")  # while it exists, the engine admits no request
         self.env["GATE_FILE"] = str(self.gate)
 
-    def start(self):
-        self.kill()
-        self.log.touch()
-        parent, variables = _parent(), _inherited() | self.env
-        order = {"command": self.command, "variables": variables, "log": str(self.log)}
-        print(json.dumps(order | {"patch": self.patch}), file=parent.stdin, flush=True)
-        forked = next(line for line in parent.stdout if line.startswith("forked"))
-        self._child = _Child(int(forked.split()[1]))
-        wait_until(self._child.has_session, "the engine to have a session of its own")
-        return self
+    def _spawn(self, variables):
+        return fork("tests.e2e.sglang.parent", self.command, variables, self.log, self.patch)
 
     def stop(self, grace=0):
         super().stop(grace)
-
-
-class _Child:
-    """What `Process` uses of `subprocess.Popen`."""
-
-    def __init__(self, pid):
-        self.pid, self.returncode = pid, None
-
-    def poll(self):
-        if not os.path.exists(f"/proc/{self.pid}"):
-            self.returncode = 1
-        return self.returncode
-
-    def terminate(self):
-        with suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGTERM)
-
-    def wait(self):
-        pass
-
-    def has_session(self):
-        with suppress(ProcessLookupError):
-            return os.getsid(self.pid) == self.pid
-        return True
 
 
 def ask(engine, tokens, max_tokens=4, custom_params=None, **extra):

@@ -1,17 +1,12 @@
-"""Runs in SGLang's environment: imports SGLang once, and forks an engine for each line of input.
+"""The parent of forked SGLang engines, in SGLang's environment.
 
 Each of an engine's three processes would otherwise take 15 s over its imports.
 """
 
 # ruff: noqa: E402
 import gc
-import json
 import multiprocessing
 import os
-import runpy
-import signal
-import sys
-import traceback
 
 gc.disable()
 
@@ -21,6 +16,8 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 from sglang.srt.models.registry import ModelRegistry  # noqa: F401
+
+from tests.support.forking import fork_for_each_order
 
 gc.freeze()
 gc.enable()
@@ -66,31 +63,4 @@ _set_start_method = multiprocessing.set_start_method
 multiprocessing.set_start_method = lambda _, force: _set_start_method("fork", force)
 
 
-def serve(command, variables, log, patch):
-    os.setsid()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with open(log, "ab") as output, open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
-    os.environ.clear()
-    os.environ.update(variables)
-    exec(patch, {})
-    sys.argv = command[2:]
-    runpy.run_module(command[2], run_name="__main__")
-
-
-signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-for line in sys.stdin:
-    if pid := os.fork():
-        print("forked", pid, flush=True)
-        continue
-    try:
-        serve(**json.loads(line))
-    except SystemExit as end:
-        print(end.code, file=sys.stderr)
-    except BaseException:
-        traceback.print_exc()
-    sys.stderr.flush()
-    os._exit(1)
-os._exit(0)
+fork_for_each_order()

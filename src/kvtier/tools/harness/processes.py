@@ -151,16 +151,21 @@ class Process:
         if self._child is None or self._child.poll() is not None:
             self.kill()
             self.log.parent.mkdir(parents=True, exist_ok=True)
-            with interrupts.held(), self.log.open("ab") as log:
-                self._child = subprocess.Popen(
-                    self.command,
-                    env=_inherited() | self.env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+            self.log.touch()
+            with interrupts.held():
+                self._child = self._spawn(_inherited() | self.env)
         return self
+
+    def _spawn(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        with self.log.open("ab") as log:
+            return subprocess.Popen(
+                self.command,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
 
     def wait(self, timeout: float = 600) -> Self:
         wait_until(self.is_ready, f"{self.url} to be ready: see {self.log}", timeout)
