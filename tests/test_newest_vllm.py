@@ -13,12 +13,10 @@ NEWEST = Path(sys.prefix, "vllm-newest")
 NAMES = ("deepseek_v4", "kinds", "real_specs", "rebuilt")
 WHOLE = [f"tests/vllm/test_{name}.py" for name in NAMES]
 WHOLE += ["tests/vllm/test_restore.py::test_a_prefix_comes_back_from_ram_and_from_disk"]
-# For want of time, these run on the pinned vLLM alone, and of the others one case each.
-LONG = ("checkpoints", "copies", "machines", "other_releases", "restore", "sharing", "write_back")
-LEFT_OUT = [*WHOLE, *(f"tests/vllm/test_{name}.py" for name in LONG)]
+# The pinned vLLM runs every case of the other tests.
 PARTS = {
     "whole": WHOLE,
-    "sampled": ["tests/vllm", "--cases=1", *(f"--deselect={test}" for test in LEFT_OUT)],
+    "sampled": ["tests/vllm", "--cases=2", *(f"--deselect={t}" for t in WHOLE)],
 }
 
 

@@ -74,5 +74,5 @@ def test_the_lowest_versions_are_those_that_are_declared():
 def test_kvtier_works(environment):
     assert run(environment, "kvtier", "--version") == __version__
     # The main environment runs every case.
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--cases=2"]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--cases=4"]
     run(environment, "python", "-m", "pytest", *options, *PART)

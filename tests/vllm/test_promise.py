@@ -14,7 +14,7 @@ from tests.vllm.fake_model import VOCABULARY
 from tests.vllm.rig import running
 from tests.vllm.test_faults import flip_a_byte
 
-QUICK_SEEDS = 16
+QUICK_SEEDS = 24
 CHUNK = 256
 LONGEST = 2400
 SERVERS = {
