@@ -95,7 +95,7 @@ def test_a_prefix_is_stored_and_loaded_and_a_load_is_tried_once_for_each_start(t
     tracker.finish(first, Phase.COMPLETED, 600)
     assert set(toy.held) == {1, 2, 3} and tracker.stores.will_free_blocks
     toy.copy(store)
-    tracker.stores.reported(store.job, workers=1, failed=False)
+    tracker.stores.reported(store.job, workers=1)
     assert not toy.held
 
     second, hit = toy.admit("second", [4, 5, 6])

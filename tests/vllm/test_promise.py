@@ -143,6 +143,6 @@ def test_kvtier_computes_no_more_than_no_connector(servers, model, mix):
     with running(model, server.connector(), speed=speed, **engine) as rig:
         fill_cache(rng, rig, server, tree)
         computed, preemptions = play(rig, waves)
-        assert not (rig.tracker.loads.leaders or rig.tracker.requests)
+        assert not (rig.tracker.loads.leaders._by_request or rig.tracker.requests)
     server.wait_until_idle()
     assert computed <= without + CHUNK * preemptions  # see docs/hits.md for the margin

@@ -123,7 +123,8 @@ def test_another_takes_over_from_a_leader_that_is_aborted(engine, own_server, ki
     rig.drain()
     assert [len(answer.tokens) for answer in others] == [3] * 3
     assert loads == [1024] * 2 and rig.computed == 76 + 12 * 2 + 2 * 3
-    assert rig.most_blocks < (32 if kind == "full" else 48) and not rig.tracker.loads.leaders
+    assert rig.most_blocks < (32 if kind == "full" else 48)
+    assert not rig.tracker.loads.leaders._by_request
 
 
 @pytest.mark.parametrize("kind", ["full", "hybrid"])

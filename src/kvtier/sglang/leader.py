@@ -116,9 +116,9 @@ class Leader:
         view.locked = [(), ()]
         return next(iter(self.tracker.stores.take_new()), None)
 
-    def store_ended(self, job: int, failed: bool) -> None:
+    def store_ended(self, job: int) -> None:
         """On every rank."""
-        self.tracker.stores.reported(job, self._shards, failed)
+        self.tracker.stores.reported(job, self._shards)
 
     def _state_of(self, request: Any) -> RequestState | None:
         state = self.tracker.requests.get(request.rid)

@@ -38,5 +38,5 @@ class Stores:
         """It has ended on every rank. Gives whether it succeeded on this one."""
         job, future = self.pending.popleft()
         if self._leader:
-            self._leader.store_ended(job, not future.result())
+            self._leader.store_ended(job)
         return future.result()

@@ -29,7 +29,6 @@ class ConnectorMetadata(KVConnectorMetadata):
 @dataclass
 class WorkerMetadata(KVConnectorWorkerMetadata):
     ended_stores: Counter[int] = field(default_factory=Counter)  # job -> how many workers
-    failed_stores: set[int] = field(default_factory=set)
     stuck_blocks: list[int] = field(default_factory=list)  # of loads that have hung
     unstuck_blocks: list[int] = field(default_factory=list)  # and of those that have since ended
     reports: list[Report] = field(default_factory=list)
@@ -37,7 +36,6 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
         return WorkerMetadata(
             self.ended_stores + other.ended_stores,
-            self.failed_stores | other.failed_stores,
             self.stuck_blocks + other.stuck_blocks,
             self.unstuck_blocks + other.unstuck_blocks,
             self.reports + other.reports,

@@ -37,9 +37,6 @@ class Leaders:
         self._by_request: dict[str, _Leader] = {}
         self._by_hash: dict[bytes, list[_Leader]] = {}
 
-    def __len__(self) -> int:
-        return len(self._by_request)
-
     def add(self, state: RequestState, plan: LoadPlan, read_seconds: float) -> None:
         request, size = state.request, plan.geometry.chunk_tokens
         first, stop = plan.start // size, min(math.ceil(plan.end / size), request.tokens // size)

@@ -21,9 +21,8 @@ _NO_TICKET = 1 << 48
 class _PendingStore:
     state: RequestState | None  # None for a write-back
     blocks: list[int]
-    on_end: Callable[[bool], None]  # is told whether it has failed
+    on_end: Callable[[], None]
     workers_left: int
-    failed: bool = False
 
 
 class Stores:
@@ -57,7 +56,9 @@ class Stores:
     def order(self, state: RequestState, computed: int, saved: Sequence[SavedState] = ()) -> None:
         """Store what is new among the first `computed` tokens."""
         ticket, store, geometry = state.ticket, state.store, self._session.geometry
-        if ticket.hasher is None or ticket.lookup is None or not self._can_store(state):
+        if ticket.hasher is None or ticket.lookup is None:
+            return
+        if not (self.are_possible and state.may(Access.STORE)):
             return
         if store.opening != ticket.openings:  # a new server may lack all that came before
             store.opening = ticket.openings
@@ -98,22 +99,20 @@ class Stores:
     ) -> None:
         """Store chunks that are in the device's cache, though no request has them."""
         store = Store(next(self._numbers), _NO_TICKET, chunks, *origin, is_write_back=True)
-        self._add(None, store, lambda failed: on_end(chunks))
+        self._add(None, store, lambda: on_end(chunks))
 
     def take_new(self) -> list[Store]:
         stores, self._new = self._new, []
         return stores
 
-    def reported(self, job: int, workers: int, failed: bool) -> None:
-        """So many more workers have ended this store."""
+    def reported(self, job: int, workers: int) -> None:
+        """So many more workers have ended this store, whether or not they copied all of it."""
         store = self.pending[job]
         store.workers_left -= workers
-        if failed:
-            store.failed = True
         if not store.workers_left:
             del self.pending[job]
             self._blocks.release(store.blocks)
-            store.on_end(store.failed)
+            store.on_end()
 
     def request_finished(self, state: RequestState) -> None:
         """It is about to free its blocks. Its ticket closes after its last store."""
@@ -124,12 +123,7 @@ class Stores:
         for table in state.request.block_tables():
             state.store.held_blocks += self._hold(reversed(table))
 
-    def _can_store(self, state: RequestState) -> bool:
-        return self.are_possible and state.may(Access.STORE)
-
-    def _add(
-        self, state: RequestState | None, store: Store, on_end: Callable[[bool], None]
-    ) -> None:
+    def _add(self, state: RequestState | None, store: Store, on_end: Callable[[], None]) -> None:
         blocks = self._hold(block for chunk in store.chunks for block in chunk.blocks)
         self.pending[store.job] = _PendingStore(state, blocks[::-1], on_end, self._workers)
         self._new.append(store)
@@ -145,7 +139,6 @@ class Stores:
         hasher: PrefixHasher,
         chunks: list[ChunkCopy],
         positions: list[int],
-        failed: bool,
     ) -> None:
         if hasher is state.ticket.hasher:  # or its keys are of an earlier connection
             self.on_stored(state, chunks)

@@ -165,7 +165,7 @@ class SchedulerSide:
             self.tracker.session.machines.receive(report)
             self.tracker.session.poll()
         for job, workers in metadata.ended_stores.items():
-            self.tracker.stores.reported(job, workers, job in metadata.failed_stores)
+            self.tracker.stores.reported(job, workers)
         # A hung load may yet write its blocks, so nobody else gets them until it has ended.
         self._blocks.hold(metadata.stuck_blocks)
         self._blocks.release(metadata.unstuck_blocks)

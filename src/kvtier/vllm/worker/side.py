@@ -73,8 +73,6 @@ class WorkerSide:
         for job in self._shard.take_finished():
             if isinstance(job.transfer, Store):
                 self._unreported.ended_stores[job.transfer.job] += 1
-                if job.missing:
-                    self._unreported.failed_stores.add(job.transfer.job)
             else:
                 self._end_load(job, results)
         return results
