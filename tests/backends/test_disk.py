@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from kvtier.backends.base import UndeletedError
 from kvtier.backends.disk import Disk
-from kvtier.backends.record import HEADER_BYTES, header_for, is_intact
+from kvtier.backends.record import HEADER_BYTES, header_for, verify
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.protocol import keys
@@ -113,7 +113,8 @@ def test_any_changed_byte_of_header_or_payload_is_noticed(payload, place, change
     stored = bytearray(header_for(FIRST.key, memoryview(payload)) + payload)
 
     def intact():
-        return is_intact(stored[:HEADER_BYTES], FIRST.key, memoryview(stored)[HEADER_BYTES:])
+        header, payload = stored[:HEADER_BYTES], memoryview(stored)[HEADER_BYTES:]
+        return verify(header, FIRST.key, payload) is Outcome.OK
 
     assert intact()
     stored[place % len(stored)] ^= change

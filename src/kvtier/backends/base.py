@@ -1,10 +1,13 @@
 """What a lower tier's back end does. A new one is a file with a subclass of one of these."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from kvtier.core.tiers.ops import ChunkRef, Outcome, StoredChunk
+
+FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 
 
 class LostError(OSError):
@@ -91,7 +94,7 @@ class RemoteBackend(Backend):
     def tidy(self) -> None:
         """Called every few minutes, for what the store does not clean up by itself."""
 
-    def memory(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         """What it has learnt, as arguments for one that takes its place in another process."""
         return {}
 

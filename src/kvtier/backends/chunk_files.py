@@ -6,7 +6,7 @@ import mmap
 import os
 import threading
 
-from kvtier.backends.record import HEADER_BYTES, header_for, is_intact
+from kvtier.backends.record import HEADER_BYTES, header_for, verify
 from kvtier.core.index.pages import PAGE_BYTES, padded
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 
@@ -28,9 +28,9 @@ class ChunkFiles:
 
     def read(self, path: str, ref: ChunkRef, pool: memoryview) -> Outcome:
         slot, header = _slot(ref, pool), _pages.read
-        whole = self._transfer(path, os.O_RDONLY, header, slot) == PAGE_BYTES + len(slot)
-        intact = whole and is_intact(header[:HEADER_BYTES], ref.key, slot[: ref.size])
-        return Outcome.OK if intact else Outcome.CORRUPT
+        if self._transfer(path, os.O_RDONLY, header, slot) != PAGE_BYTES + len(slot):
+            return Outcome.CORRUPT
+        return verify(header[:HEADER_BYTES], ref.key, slot[: ref.size])
 
     def write(
         self,

@@ -26,22 +26,22 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvtier.backends.base import RefusedError, RemoteBackend
+from kvtier.backends.base import FULL_ERRORS, RefusedError, RemoteBackend
 from kvtier.backends.chunk_files import ChunkFiles
 from kvtier.backends.mounts import is_mount_point, mount_point_of
+from kvtier.backends.names import KEY_PATTERN, TENANT_PATTERN
 from kvtier.backends.record import FORMAT
 from kvtier.backends.waves import Waves
 from kvtier.core.index.pages import file_bytes
 from kvtier.core.tiers.ages import SWEEPS_PER_LIMIT
 from kvtier.core.tiers.ops import ChunkRef, Outcome
-from kvtier.protocol.keys import HASH_BYTES, KEY_BYTES, TENANT_BYTES
+from kvtier.protocol.keys import HASH_BYTES
 from kvtier.settings.sizes import format_size
 
 log = logging.getLogger(__name__)
 
 _OURS = re.compile(
-    rf"[0-9a-f]{{{2 * KEY_BYTES}}}(?:\.(?P<tenant>[0-9a-f]{{{2 * TENANT_BYTES}}}))?"
-    r"(?P<partial>\.[0-9a-f]{8}\.tmp)?"
+    rf"{KEY_PATTERN}(?:\.(?P<tenant>{TENANT_PATTERN}))?(?P<partial>\.[0-9a-f]{{8}}\.tmp)?"
 )
 _SUBFOLDERS = 256
 _LEAST_PART_BYTES = 64 << 30  # so many chunks that all parts are about as full
@@ -50,7 +50,6 @@ _SWEPT = "swept"  # its time is that of its subfolder's latest sweep for the age
 _TICK = 1e-5  # between two uses that are to be told apart
 _THREADS = 16  # each `stat` may be a round trip
 _STATS_PER_TASK = 256
-_FULL = (errno.ENOSPC, errno.EDQUOT)
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 _REFUSALS = (errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
 
@@ -81,14 +80,14 @@ class Directory(RemoteBackend):
         self._mount_point = mount_point
         self._listers = ThreadPoolExecutor(_THREADS, "kvtier-stat")
         wanted = min(max(1, size // _LEAST_PART_BYTES), _SUBFOLDERS)
-        self._parts = 1 << wanted.bit_length() - 1
+        self._parts = 2 ** (wanted.bit_length() - 1)  # a power of two divides the subfolders
         self._quota = size / self._parts
         # What a part grows by between two trims, on average. Many parts even each other out.
         self._slack = self._quota * min(0.01 * math.sqrt(self._parts), 0.06)
         self._until_trim = random.uniform(0, self._slack)
         self._trimming = threading.Lock()
 
-    def memory(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         return {"mount_point": self._mount_point} if self._mount_point else {}
 
     def advice(self) -> tuple[str, str] | None:
@@ -124,12 +123,12 @@ class Directory(RemoteBackend):
                 missing.update(ref.key for ref in row)
                 continue
             used = int((time.time() + number * _TICK) * 1e9)
-            with _unless(*_GONE, *_REFUSALS):
+            with _ignoring(*_GONE, *_REFUSALS):
                 os.utime(path, ns=(used, found.st_mtime_ns))
         return missing
 
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
-        with _unless(*_GONE):
+        with _ignoring(*_GONE):
             return self._files.read(self.path(ref.key, ref.tenant), ref, pool)
         return Outcome.MISSING
 
@@ -140,15 +139,17 @@ class Directory(RemoteBackend):
         with _refusals():
             for number, ref in enumerate(refs):
                 date = stored[number] if stored else now
-                if date >= oldest and self._age(self.path(ref.key, ref.tenant)) is None:
-                    self._make_room(ref)
-                    times = now - number * _TICK, date
-                    with _unless(*_FULL):
-                        self._write(ref, pool, times)
-                        continue
+                if date < oldest or self._age(self.path(ref.key, ref.tenant)) is not None:
+                    continue
+                self._make_room(ref)
+                times = (now - number * _TICK, date)
+                try:
+                    self._write(ref, pool, times)
+                except OSError as error:
+                    if error.errno not in FULL_ERRORS:
+                        raise
                     was_full = True
-                    with self._trimming:
-                        self._trim(ref.key[0] % self._parts, 2 * file_bytes(ref.size), is_full=True)
+                    self._free_space(ref)
                     self._write(ref, pool, times)
         if was_full:
             raise OSError(errno.ENOSPC, "its file system is full: lower --remote-size")
@@ -167,7 +168,7 @@ class Directory(RemoteBackend):
         return _unlink(entry.path for entry, name in files if name["tenant"] == tenant.hex())
 
     def expire(self, seconds: float) -> None:
-        """A sweep lasts for two turns, so nodes leave alone what another has just swept."""
+        """It deletes for two periods ahead, so a node can skip what another has just swept."""
         self.check()
         for subfolder in random.sample(range(_SUBFOLDERS), _SUBFOLDERS):
             mark, now = Path(self._subfolder(subfolder), _SWEPT), time.time()
@@ -175,12 +176,12 @@ class Directory(RemoteBackend):
             if swept is None or abs(now - swept.st_mtime) >= seconds:
                 cutoff = now + 2 * seconds - self._max_age
                 _unlink(file.path for file in self._stat_all([subfolder]) if file.stored < cutoff)
-                with _unless(*_GONE):
+                with _ignoring(*_GONE):
                     mark.touch(0o660)
 
     def tidy(self) -> None:
         """One part, unless it is so full that the size must have been lowered."""
-        with self._trimming, _unless(*_REFUSALS):
+        with self._trimming, _ignoring(*_REFUSALS):
             for part in random.sample(range(self._parts), self._parts):
                 if self._trim(part) < 1.25 * self._quota:
                     return
@@ -192,7 +193,7 @@ class Directory(RemoteBackend):
     def _write(self, ref: ChunkRef, pool: memoryview, times: tuple[float, float]) -> None:
         path = self.path(ref.key, ref.tenant)
         temporary = f"{path}.{os.urandom(4).hex()}.tmp"
-        with _unless(*_GONE):
+        with _ignoring(*_GONE):
             return self._files.write(temporary, path, ref, pool, times)
         self.check()
         self._make(self._subfolder(ref.key[0]))
@@ -208,6 +209,11 @@ class Directory(RemoteBackend):
             if self._until_trim < 0:
                 self._until_trim = random.uniform(0, 2 * self._slack)
                 self._trim(ref.key[0] % self._parts, size)
+
+    def _free_space(self, ref: ChunkRef) -> None:
+        """The file system has filled before the quota."""
+        with self._trimming:
+            self._trim(ref.key[0] % self._parts, 2 * file_bytes(ref.size), is_full=True)
 
     def _trim(self, part: int, room: int = 0, is_full: bool = False) -> int:
         """Gives the bytes that it found. On a file system that is full, those are its quota."""
@@ -239,11 +245,11 @@ class Directory(RemoteBackend):
     def _stat_all(self, subfolders: Iterable[int]) -> Iterator[_File]:
         listed = list(self._list(subfolders))
         tasks = (listed[at : at + _STATS_PER_TASK] for at in range(0, len(listed), _STATS_PER_TASK))
-        return chain.from_iterable(self._listers.map(_described, tasks))
+        return chain.from_iterable(self._listers.map(_stat_each, tasks))
 
     def _list(self, subfolders: Iterable[int]) -> Iterator[tuple[os.DirEntry[str], re.Match[str]]]:
         for subfolder in subfolders:
-            with _unless(*_GONE):
+            with _ignoring(*_GONE):
                 for entry in list(os.scandir(self._subfolder(subfolder))):
                     if name := _OURS.fullmatch(entry.name):
                         yield entry, name
@@ -259,7 +265,7 @@ class Directory(RemoteBackend):
                     os.chmod(folder, 0o2770)
 
 
-def _described(listed: list[tuple[os.DirEntry[str], re.Match[str]]]) -> list[_File]:
+def _stat_each(listed: list[tuple[os.DirEntry[str], re.Match[str]]]) -> list[_File]:
     files = []
     for entry, name in listed:
         if found := _stat(entry.path):
@@ -269,7 +275,7 @@ def _described(listed: list[tuple[os.DirEntry[str], re.Match[str]]]) -> list[_Fi
 
 
 def _stat(path: str | Path) -> os.stat_result | None:
-    with _unless(*_GONE):
+    with _ignoring(*_GONE):
         return os.stat(path)
     return None
 
@@ -278,14 +284,14 @@ def _unlink(paths: Iterable[str]) -> int:
     """Gives how many were still there."""
     deleted = 0
     for path in paths:
-        with _unless(*_GONE):
+        with _ignoring(*_GONE):
             os.unlink(path)
             deleted += 1
     return deleted
 
 
-class _unless(contextlib.suppress):
-    """Goes on after an error with one of these numbers."""
+class _ignoring(contextlib.suppress):
+    """As `suppress`, but by an OSError's number."""
 
     def __init__(self, *numbers: int) -> None:
         self._numbers = numbers

@@ -18,16 +18,17 @@ from pathlib import Path
 from kvtier.backends.base import LocalBackend, UndeletedError
 from kvtier.backends.chunk_files import ChunkFiles
 from kvtier.backends.folder import Folder
+from kvtier.backends.names import KEY_PATTERN, TENANT_PATTERN
 from kvtier.backends.record import FORMAT
 from kvtier.core.index.pages import padded
 from kvtier.core.tiers.ops import ChunkRef, Outcome, StoredChunk
-from kvtier.protocol.keys import HASH_BYTES, KEY_BYTES, TENANT_BYTES
+from kvtier.protocol.keys import HASH_BYTES
 
 log = logging.getLogger(__name__)
 
-_KEY = f"[0-9a-f]{{{2 * KEY_BYTES}}}"
-_TENANT = f"[0-9a-f]{{{2 * TENANT_BYTES}}}"
-_NAME = re.compile(rf"({_KEY})\.({_KEY}|)\.([1-9][0-9]{{0,11}})(?:\.({_TENANT}))?")
+_NAME = re.compile(
+    rf"({KEY_PATTERN})\.({KEY_PATTERN}|)\.([1-9][0-9]{{0,11}})(?:\.({TENANT_PATTERN}))?"
+)
 _SUBFOLDERS = 256
 _FILES_PER_SCAN = 2048
 _TURN_SECONDS = 0.25
@@ -53,7 +54,7 @@ class Disk(LocalBackend):
         self._exact_ages = exact_ages
         self._bandwidth = bandwidth
         self._busy_until = 0.0
-        self._pacing = threading.Lock()
+        self._throttling = threading.Lock()
         self._checking = threading.Lock()
 
     @property
@@ -81,7 +82,7 @@ class Disk(LocalBackend):
         return found, cursor if cursor < _SUBFOLDERS else None
 
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
-        self._pace(padded(ref.size))
+        self._throttle(padded(ref.size))
         try:
             return self._files.read(self.path(ref), ref, pool)
         except _GONE:
@@ -90,7 +91,7 @@ class Disk(LocalBackend):
 
     def write(self, refs: list[ChunkRef], pool: memoryview, stored: Sequence[float] = ()) -> None:
         for ref, date in zip_longest(refs, stored):
-            self._pace(padded(ref.size))
+            self._throttle(padded(ref.size))
             self._folder.confirm()
             path, times = self.path(ref), (date, date) if date else None
             try:
@@ -131,13 +132,12 @@ class Disk(LocalBackend):
 
     def purge(self) -> None:
         failures: list[OSError] = []
-        for wiped in _listing(self._folder.path):
-            if wiped.startswith(_WIPED) and not (self._folder.path / wiped).is_symlink():
-                for subfolder in _listing(self._folder.path / wiped):
-                    failures += self._purge_subfolder(f"{self._folder.path}/{wiped}/{subfolder}")[
-                        :1
-                    ]
-                _remove_if_empty(f"{self._folder.path}/{wiped}")
+        for name in _listing(self._folder.path):
+            wiped = f"{self._folder.path}/{name}"
+            if name.startswith(_WIPED) and not os.path.islink(wiped):
+                for subfolder in _listing(wiped):
+                    failures += self._purge_subfolder(f"{wiped}/{subfolder}")[:1]
+                _remove_if_empty(wiped)
         if failures:
             raise failures[0]
 
@@ -176,9 +176,9 @@ class Disk(LocalBackend):
         _remove_if_empty(subfolder)
         return failures
 
-    def _pace(self, size: int) -> None:
+    def _throttle(self, size: int) -> None:
         if self._bandwidth:
-            with self._pacing:
+            with self._throttling:
                 now = time.monotonic()
                 until = self._busy_until = max(self._busy_until, now) + size / self._bandwidth
             time.sleep(until - now)

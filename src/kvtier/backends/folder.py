@@ -71,7 +71,7 @@ class Folder:
     def _open(self, wait_seconds: float) -> None:
         os.makedirs(os.path.realpath(self._directory), exist_ok=True)
         self.make(self.path)
-        if os.stat(self._directory).st_mode & stat.S_IWOTH and self._is_a_strangers():
+        if os.stat(self._directory).st_mode & stat.S_IWOTH and self._belongs_to_another():
             raise UserError(
                 f"{str(self.path)!r} belongs to another user, who could plant KV in it. "
                 "Give --disk a directory of your own."
@@ -112,13 +112,14 @@ class Folder:
         except OSError as error:
             log.warning(
                 "Cannot lock %r (%s), so make sure that no other machine uses this directory",
-                *(str(path), error.strerror),
+                str(path),
+                error.strerror,
             )
             return
         if self._gid >= 0 and os.fstat(fd).st_uid == os.geteuid():
             os.fchmod(fd, 0o660)
 
-    def _is_a_strangers(self) -> bool:
+    def _belongs_to_another(self) -> bool:
         folder = self.path.lstat()
         return folder.st_uid not in (0, os.geteuid()) and folder.st_gid != self._gid
 

@@ -81,8 +81,8 @@ class Isolated(RemoteBackend):
     def _call(self, method: str, **arguments: Any) -> Any:
         with self._starting:
             if self._child is None or self._child.has_ended:
-                memory = self._child.memory if self._child else {}
-                self._child = _Child(self._make, memory, self._pool_fd)
+                state = self._child.state if self._child else {}
+                self._child = _Child(self._make, state, self._pool_fd)
             child = self._child
         return child.call(method, arguments)
 
@@ -91,15 +91,15 @@ class _Child:
     """Each call has a connection to itself, and a thread at its other end."""
 
     def __init__(
-        self, make: Callable[..., RemoteBackend], memory: dict[str, Any], pool_fd: int
+        self, make: Callable[..., RemoteBackend], state: dict[str, Any], pool_fd: int
     ) -> None:
         self._control, theirs = Pipe()
         with theirs:
             fds = [fd for fd in (theirs.fileno(), pool_fd) if fd >= 0]
             command = [sys.executable, "-P", "-c", _MAIN, *map(str, fds)]
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds)
-        self._control.send(partial(make, **memory))
-        self.memory = memory
+        self._control.send(partial(make, **state))
+        self.state = state
         self._runaway: RunawayError | None = None
         self._idle: list[Connection] = []
         self._connecting = threading.Lock()
@@ -109,11 +109,11 @@ class _Child:
         connection = self._connection()
         try:
             connection.send((method, arguments))
-            result, error, memory = connection.recv()
+            result, error, state = connection.recv()
         except (OSError, EOFError):
-            raise self._has_died() from None
+            raise self._reap() from None
         self._idle.append(connection)
-        self.memory = self.memory | memory
+        self.state = self.state | state
         if isinstance(error, RunawayError):
             self._runaway = error
             self._kill()
@@ -131,11 +131,11 @@ class _Child:
             if self._idle:
                 return self._idle.pop()
             ours, theirs = Pipe()
-            with theirs, contextlib.suppress(ConnectionError):  # then so does the call
+            with theirs, contextlib.suppress(ConnectionError):  # then the call fails too
                 send_handle(self._control, theirs.fileno(), self._process.pid)
             return ours
 
-    def _has_died(self) -> ConnectionError:
+    def _reap(self) -> ConnectionError:
         status = self._kill()
         return ConnectionError(self._runaway or f"its client's process ended with status {status}")
 
@@ -176,9 +176,9 @@ def _answer(connection: Connection, backend: RemoteBackend, pool: memoryview) ->
             try:
                 result = getattr(backend, method)(**arguments)
             except Exception as error:
-                connection.send((None, error, backend.memory()))
+                connection.send((None, error, backend.state()))
             else:
-                connection.send((result, None, backend.memory()))
+                connection.send((result, None, backend.state()))
 
 
 def _populate(address: int, size: int) -> None:

@@ -4,7 +4,6 @@ Its client holds the GIL while it connects, and may go on with a transfer that i
 failed. So this is always run `Isolated`.
 """
 
-import ctypes
 import errno
 import math
 import mmap
@@ -21,16 +20,17 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from kvtier.backends.base import RefusedError, RemoteBackend, RunawayError
-from kvtier.backends.batcher import Batcher
-from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
+from kvtier.backends.names import KEY_PATTERN, TENANT_PATTERN, entry_name
+from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, payload_of, verify
+from kvtier.backends.threads import Batcher
 from kvtier.backends.urls import url_options
 from kvtier.core.tiers.ages import SWEEPS_PER_LIMIT
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
-from kvtier.protocol.keys import KEY_BYTES, TENANT_BYTES
+from kvtier.protocol.mapping import address_of
 
 _OPTIONS = ("prefix", "protocol", "device", "address")
-_ANY_TENANT = f"([0-9a-f]{{{2 * TENANT_BYTES}}}:)?"
+_ANY_TENANT = f"({TENANT_PATTERN}:)?"
 READ_DEPTH = 32  # so that a whole batch waits while one is read
 _DEFAULT_PORT = 50051
 _BATCH = 64  # values in one call
@@ -104,7 +104,7 @@ class Mooncake(RemoteBackend):
         if self._connected and self._lend:
             self._connected.close()
 
-    def memory(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         return {"shunned": self._shunned}
 
     def check(self) -> None:
@@ -130,40 +130,38 @@ class Mooncake(RemoteBackend):
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
         client, name = self.client(), self.entry(ref)
         if self._max_age:
-            name, _ = self._find([ref]).get(ref, (name + "@", 0))
+            found = self._find([ref])
+            if ref not in found:
+                return Outcome.MISSING
+            name, _ = found[ref]
         if self._out_of_reach([name]):
             return Outcome.MISSING
-        slot = pool[ref.offset : ref.offset + ref.size]
+        slot = payload_of(ref, pool)
         with self._header_space() as headers:
             header = next(headers)
-            addresses, sizes = [_address(header), _address(slot)], [HEADER_BYTES, ref.size]
+            addresses, sizes = [address_of(header), address_of(slot)], [HEADER_BYTES, ref.size]
             result = self._gets.call((name, addresses, sizes))
             if result > 0:
-                return Outcome.OK if is_intact(bytes(header), ref.key, slot) else Outcome.CORRUPT
+                return verify(bytes(header), ref.key, slot)
         if result in _ABSENT:
             return Outcome.MISSING
         if result == _TOO_LARGE or 0 <= client.get_size(name) < sum(sizes):
             return Outcome.CORRUPT
         if result != _TRANSFER_FAILED:
             raise RunawayError(_failure(result))
-        lenders, now = set(), time.monotonic()
-        with suppress(Exception):  # no other error may take this one's place
-            lenders = self._lenders([name])[name]
-        still = {lender: until for lender, until in self._shunned.items() if until > now}
-        self._shunned = still | dict.fromkeys(lenders, now + _SHUNNED_SECONDS)
-        raise RunawayError(" ".join([_failure(result), *lenders]))
+        raise RunawayError(" ".join([_failure(result), *self._shun_lenders_of(name)]))
 
     def write(self, refs: list[ChunkRef], pool: memoryview, stored: Sequence[float] = ()) -> None:
         found, values = self._find(refs), {}
         for ref, date in zip_longest(refs, stored):
             if ref not in found:
-                values[self.entry(ref) + self._ending(date or time.time())] = ref
+                values[self.entry(ref) + self._suffix(date or time.time())] = ref
         names = list(values)
         for start in range(0, len(names), _BATCH):
             self._put({name: values[name] for name in names[start : start + _BATCH]}, pool)
 
     def delete(self, refs: list[ChunkRef]) -> None:
-        names = [self.entry(ref) + ending for ref in refs for ending in self._endings()]
+        names = [self.entry(ref) + suffix for ref in refs for suffix in self._suffixes()]
         for result in self.client().batch_remove(names, True):
             if result not in _ABSENT:
                 _checked(result)
@@ -179,11 +177,11 @@ class Mooncake(RemoteBackend):
         a mark in this step, and for the next step too. What was written with no limit also goes.
         """
         now, step = time.time(), self._step_milliseconds() / 1000
-        previous, mark = (f"{self._prefix}swept{self._ending(at)}" for at in (now - step, now))
+        previous, mark = (f"{self._prefix}swept{self._suffix(at)}" for at in (now - step, now))
         if self._exist([mark]) == [0]:
-            self.client().batch_put_from([mark], [_address(self._headers)], [1])
+            self.client().batch_put_from([mark], [address_of(self._headers)], [1])
             self.client().batch_remove([previous], True)
-            kept = [*self._endings(2 * step - now % step), self._ending(now + step)]
+            kept = [*self._suffixes(2 * step - now % step), self._suffix(now + step)]
             self._remove(_ANY_TENANT, unless=f"({'|'.join(kept)})$")
 
     def client(self) -> Any:
@@ -193,16 +191,15 @@ class Mooncake(RemoteBackend):
             return self._connected
 
     def entry(self, ref: ChunkRef) -> str:
-        owner = f"{ref.tenant.hex()}:" if ref.tenant else ""
-        return self._prefix + owner + ref.key.hex()
+        return self._prefix + entry_name(ref.key, ref.tenant)
 
-    def _ending(self, stored: float) -> str:
+    def _suffix(self, stored: float) -> str:
         if not self._max_age:
             return ""
         step = self._step_milliseconds()
         return f"@{int(1000 * stored) // step * step}"
 
-    def _endings(self, later: float = 0) -> dict[str, float]:
+    def _suffixes(self, later: float = 0) -> dict[str, float]:
         """All that a name can have now, with their ages. Not those that are too old `later`."""
         if not self._max_age:
             return {"": 0.0}
@@ -216,13 +213,21 @@ class Mooncake(RemoteBackend):
 
     def _find(self, refs: list[ChunkRef]) -> dict[ChunkRef, tuple[str, float]]:
         """The name and age of each one that is there."""
-        endings = self._endings().items()
-        asked = [(ref, self.entry(ref) + ending, age) for ref in refs for ending, age in endings]
+        suffixes = self._suffixes().items()
+        asked = [(ref, self.entry(ref) + suffix, age) for ref in refs for suffix, age in suffixes]
         answers = zip(asked, self._exist([name for _, name, _ in asked]), strict=True)
         return {ref: (name, age) for (ref, name, age), exists in answers if exists}
 
     def _exist(self, names: list[str]) -> list[int]:
         return list(map(_checked, self.client().batch_is_exist(names))) if names else []
+
+    def _shun_lenders_of(self, name: str) -> set[str]:
+        lenders, now = set(), time.monotonic()
+        with suppress(Exception):  # no other error may take the place of the read's
+            lenders = self._lenders([name])[name]
+        still = {lender: until for lender, until in self._shunned.items() if until > now}
+        self._shunned = still | dict.fromkeys(lenders, now + _SHUNNED_SECONDS)
+        return lenders
 
     def _out_of_reach(self, names: list[str]) -> set[str]:
         """Or each read from a lender that is cut off would end the client again."""
@@ -249,24 +254,25 @@ class Mooncake(RemoteBackend):
 
     def _put(self, values: dict[str, ChunkRef], pool: memoryview) -> None:
         with self._header_space() as headers:
-            pieces = {}
+            addresses = {}
             for (name, ref), header in zip(values.items(), headers, strict=False):
-                slot = pool[ref.offset : ref.offset + ref.size]
+                slot = payload_of(ref, pool)
                 header[:] = header_for(ref.key, slot)
-                pieces[name] = [_address(header), _address(slot)]
+                addresses[name] = [address_of(header), address_of(slot)]
             for _ in range(_TRIES):
-                sizes = [[HEADER_BYTES, values[name].size] for name in pieces]
+                sizes = [[HEADER_BYTES, values[name].size] for name in addresses]
                 with self._putting:
                     results = self.client().batch_put_from_multi_buffers(
-                        list(pieces), list(pieces.values()), sizes
+                        list(addresses), list(addresses.values()), sizes
                     )
-                for name, result in zip(list(pieces), results, strict=True):
+                for name, result in zip(list(addresses), results, strict=True):
                     if result == _TRANSFER_FAILED:  # the other nodes can still be read
                         raise RefusedError(_failure(result))
+                    if result not in (_NO_ROOM, _EXISTS):
+                        _checked(result)
                     if result != _NO_ROOM:
-                        _checked(0 if result == _EXISTS else result)
-                        del pieces[name]
-                if not pieces:
+                        del addresses[name]
+                if not addresses:
                     return
                 time.sleep(_PAUSE_SECONDS)
         raise OSError(
@@ -276,9 +282,8 @@ class Mooncake(RemoteBackend):
     def _remove(self, owner: str, unless: str = "") -> int:
         """Our entries, leased or not. The arguments are patterns for before and after a key."""
         prefix = re.sub(r"([\\^$.*+?()\[\]{}|])", r"\\\1", self._prefix)
-        pattern = (
-            f"^{prefix}{owner}[0-9a-f]{{{2 * KEY_BYTES}}}{unless and f'(?!{unless})'}(@[0-9]+)?$"
-        )
+        spared = f"(?!{unless})" if unless else ""
+        pattern = f"^{prefix}{owner}{KEY_PATTERN}{spared}(@[0-9]+)?$"
         return _checked(self.client().remove_by_regex(pattern, True))
 
     @contextmanager
@@ -321,13 +326,9 @@ class Mooncake(RemoteBackend):
                 "and the URL's options. Its own lines in the log say more"
             )
         for memory in filter(len, (self._headers, self._pool)):
-            if client.register_buffer(_address(memory), len(memory)):
+            if client.register_buffer(address_of(memory), len(memory)):
                 raise RunawayError("Mooncake cannot register the pool: raise ulimit -l")
         return client
-
-
-def _address(memory: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def _checked(result: int) -> int:

@@ -33,8 +33,9 @@ class Placement(NamedTuple):
 def find(proc: Path = PROC, nodes: Path = NODES) -> Placement:
     machine = _parse(_search(nodes / "has_memory", r"(\S+)"))
     cpuset = _parse(_search(proc / "self/status", r"Mems_allowed_list:\s*(\S+)"))
-    allowed = machine & cpuset or machine
-    pool = allowed & _parse(_search(nodes / "has_cpu", r"(\S+)")) or allowed
+    allowed = (machine & cpuset) or machine
+    with_cpus = _parse(_search(nodes / "has_cpu", r"(\S+)"))
+    pool = (allowed & with_cpus) or allowed
     # Unlike get_mempolicy, this file is open to a container.
     policy = _search(proc / "self/numa_maps", _POLICY)
     named = allowed & _parse(policy.partition(":")[2])
@@ -77,7 +78,7 @@ def interleave(address: int, size: int, nodes: set[int]) -> None:
 
 
 def describe(nodes: set[int]) -> str:
-    return f"NUMA node{'s' * (len(nodes) > 1)} {_join(nodes)}"
+    return f"NUMA {'nodes' if len(nodes) > 1 else 'node'} {_join(nodes)}"
 
 
 def _join(nodes: set[int]) -> str:

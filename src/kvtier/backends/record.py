@@ -4,6 +4,7 @@ import struct
 
 import xxhash
 
+from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.protocol.keys import KEY_BYTES
 
 FORMAT = 1
@@ -12,10 +13,14 @@ _LAYOUT = struct.Struct(f"<4sI{KEY_BYTES}sQQ")  # magic, format, key, length, XX
 HEADER_BYTES = _LAYOUT.size
 
 
+def payload_of(ref: ChunkRef, pool: memoryview) -> memoryview:
+    return pool[ref.offset : ref.offset + ref.size]
+
+
 def header_for(key: bytes, payload: memoryview) -> bytes:
     return _LAYOUT.pack(_MAGIC, FORMAT, key, len(payload), xxhash.xxh3_64_intdigest(payload))
 
 
-def is_intact(header: bytes, key: bytes, payload: memoryview) -> bool:
+def verify(header: bytes, key: bytes, payload: memoryview) -> Outcome:
     """Stored headers are compared, never parsed, so no field of theirs is ever trusted."""
-    return header == header_for(key, payload)
+    return Outcome.OK if header == header_for(key, payload) else Outcome.CORRUPT

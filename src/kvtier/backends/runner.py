@@ -1,6 +1,5 @@
 """Runs the cache's operations on a back end."""
 
-import errno
 import logging
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import TypeVar
 
 from kvtier.backends import unlabelled
 from kvtier.backends.base import (
+    FULL_ERRORS,
     Backend,
     LocalBackend,
     LostError,
@@ -116,5 +116,6 @@ def _outcome_of(error: Exception) -> Outcome:
         return Outcome.LOST
     if isinstance(error, RefusedError):
         return Outcome.REFUSED
-    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return Outcome.FULL if full else Outcome.ERROR
+    if isinstance(error, OSError) and error.errno in FULL_ERRORS:
+        return Outcome.FULL
+    return Outcome.ERROR

@@ -19,13 +19,14 @@ from obstore.store import S3Store
 
 from kvtier.backends.aws_keys import ProfileKeys, profile_setting
 from kvtier.backends.base import RefusedError, RemoteBackend
-from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
+from kvtier.backends.names import KEY_PATTERN, TENANT_PATTERN, entry_name
+from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, payload_of, verify
+from kvtier.backends.threads import run_all
 from kvtier.backends.urls import url_options
 from kvtier.backends.waves import Waves
 from kvtier.core.tiers.ages import SWEEPS_PER_LIMIT
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
-from kvtier.protocol.keys import KEY_BYTES, TENANT_BYTES
 from kvtier.settings import without_credentials
 
 _OPTIONS = ("endpoint", "region")
@@ -33,9 +34,9 @@ _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOK
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _REGION_VARIABLES = ("AWS_REGION", "AWS_DEFAULT_REGION")
 _FOLDER = f"kvtier-v{FORMAT}"
-_OURS = re.compile(rf"{_FOLDER}/([0-9a-f]{{{2 * TENANT_BYTES}}}/)?[0-9a-f]{{{2 * KEY_BYTES}}}")
+_OURS = re.compile(f"{_FOLDER}/({TENANT_PATTERN}/)?{KEY_PATTERN}")
 _UPLOADS = 16
-# Together they take less than a lookup may.
+# All retries together take less than a lookup may.
 _RETRIES = 3
 _BACKOFF = {
     "init_backoff": timedelta(milliseconds=25),
@@ -102,7 +103,9 @@ class S3(RemoteBackend):
         self._max_age = max_age or math.inf
         # A listing tells only when an object was written. So only chunks that are at most this old
         # are written, and each is taken to have been so.
-        self._head_start = max(max_age / SWEEPS_PER_LIMIT, min(2.0, max_age / 4)) if max_age else 0
+        self._age_at_write = (
+            max(max_age / SWEEPS_PER_LIMIT, min(2.0, max_age / 4)) if max_age else 0
+        )
         self._waves = Waves(timeout)
         self._uploads = ThreadPoolExecutor(_UPLOADS, "kvtier-s3-put")
 
@@ -125,10 +128,11 @@ class S3(RemoteBackend):
         def age_of(key: bytes) -> float | None:
             try:
                 with _refusals(_BUSY):
-                    answers.append(age := self._age(key, tenant))
+                    age = self._age(key, tenant)
             except RefusedError as error:
                 refusals.append(error)
                 return None
+            answers.append(age)
             return age
 
         found = self._waves.probe(rows, essential, age_of)
@@ -151,32 +155,28 @@ class S3(RemoteBackend):
             return Outcome.MISSING
         if response.meta["size"] != HEADER_BYTES + ref.size:
             return Outcome.CORRUPT
-        slot, header, filled = pool[ref.offset : ref.offset + ref.size], b"", 0
+        slot, header, filled = payload_of(ref, pool), b"", 0
         target = _array(slot)
         for received in response.stream(min_chunk_size=_STREAM_BYTES):
             piece, lacking = memoryview(received), HEADER_BYTES - len(header)
             header, piece = header + piece[:lacking], piece[lacking:]
             target[filled : filled + len(piece)] = _array(piece)
             filled += len(piece)
-        whole = filled == ref.size
-        return Outcome.OK if whole and is_intact(header, ref.key, slot) else Outcome.CORRUPT
+        return verify(header, ref.key, slot) if filled == ref.size else Outcome.CORRUPT
 
     @_refusals(_ANY_STATUS)
     def write(self, refs: list[ChunkRef], pool: memoryview, stored: Sequence[float] = ()) -> None:
         if stored:
-            earliest = time.time() - self._head_start
+            earliest = time.time() - self._age_at_write
             refs = [ref for ref, date in zip(refs, stored, strict=True) if date >= earliest]
 
         def upload(ref: ChunkRef) -> None:
             if self._age(ref.key, ref.tenant) is None:
-                slot = pool[ref.offset : ref.offset + ref.size]
+                slot = payload_of(ref, pool)
                 value = np.concatenate([_array(header_for(ref.key, slot)), _array(slot)])
                 self.bucket.put(path_of(ref.key, ref.tenant), value.data, use_multipart=False)
 
-        # The slots are reused once this returns, so all uploads end before an error is raised.
-        errors = [future.exception() for future in [self._uploads.submit(upload, b) for b in refs]]
-        for error in filter(None, errors):
-            raise error
+        run_all(self._uploads, upload, refs)
 
     @_refusals(_ANY_STATUS)
     def delete(self, refs: list[ChunkRef]) -> None:
@@ -189,7 +189,7 @@ class S3(RemoteBackend):
         return self._delete_within(f"{_FOLDER}/{tenant.hex()}")
 
     def expire(self, seconds: float) -> None:
-        self._delete_within(_FOLDER, time.time() + seconds + self._head_start - self._max_age)
+        self._delete_within(_FOLDER, time.time() + seconds + self._age_at_write - self._max_age)
 
     def _delete_within(self, folder: str, before: float = math.inf) -> int:
         deleted = 0
@@ -205,12 +205,12 @@ class S3(RemoteBackend):
             written = self.bucket.head(path_of(key, tenant))["last_modified"]
         except FileNotFoundError:
             return None
-        age = self._head_start + max(0.0, time.time() - written.timestamp())
+        age = self._age_at_write + max(0.0, time.time() - written.timestamp())
         return age if age < self._max_age else None
 
 
 def path_of(key: bytes, tenant: bytes = b"") -> str:
-    return f"{_FOLDER}/{tenant.hex()}/{key.hex()}" if tenant else f"{_FOLDER}/{key.hex()}"
+    return f"{_FOLDER}/{entry_name(key, tenant, '/')}"
 
 
 def _array(data: bytes | memoryview) -> NDArray[np.uint8]:

@@ -14,18 +14,18 @@ import valkey
 from valkey.exceptions import AskError, OutOfMemoryError
 
 from kvtier.backends.base import RefusedError, RemoteBackend
-from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, is_intact
+from kvtier.backends.names import KEY_PATTERN, TENANT_PATTERN, entry_name
+from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, payload_of, verify
 from kvtier.backends.urls import url_options
-from kvtier.backends.valkey_client import Client, borrowed, reply_from
+from kvtier.backends.valkey_client import ValkeyClient, borrowed, reply_from
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
-from kvtier.protocol.keys import KEY_BYTES, TENANT_BYTES
 from kvtier.settings import without_credentials
 
 _OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 _SCAN_KEYS = 1000
 _LEAST_VALUE_LIMIT = 1 << 20  # that a store can be given
-_OURS = re.compile(b"([0-9a-f]{%d}:)?[0-9a-f]{%d}" % (2 * TENANT_BYTES, 2 * KEY_BYTES))
+_OURS = re.compile(f"({TENANT_PATTERN}:)?{KEY_PATTERN}".encode())
 
 
 class _Value(NamedTuple):
@@ -60,7 +60,7 @@ class Valkey(RemoteBackend):
         self._ttl = max(1, int(max_age) if max_age else round(ttl))
         self._has_age_limit = max_age is not None
         self._timeout = timeout
-        self._connected: Client | None = None
+        self._connected: ValkeyClient | None = None
         self._connecting = threading.Lock()
 
     def check(self) -> None:
@@ -87,7 +87,7 @@ class Valkey(RemoteBackend):
         return {ref.key for ref, exists in zip(refs, found, strict=True) if not exists}
 
     def read(self, ref: ChunkRef, pool: memoryview) -> Outcome:
-        entry, slot = self.entry(ref.key, ref.tenant), pool[ref.offset : ref.offset + ref.size]
+        entry, slot = self.entry(ref.key, ref.tenant), payload_of(ref, pool)
         with borrowed(self.client().node_of(entry)) as connection:
             connection.send_command("GET", entry)
             with connection._sock.makefile("rb") as reply:
@@ -98,16 +98,17 @@ class Valkey(RemoteBackend):
                     header = reply.read(HEADER_BYTES)
                     if reply.readinto(slot) < ref.size or reply.read(2) != b"\r\n":
                         raise ConnectionResetError("the store hung up within a value")
-                    return Outcome.OK if is_intact(header, ref.key, slot) else Outcome.CORRUPT
+                    return verify(header, ref.key, slot)
             connection.disconnect()  # the rest of the reply is unread
         return self._read_slowly(entry, ref.key, slot)
 
     def write(self, refs: list[ChunkRef], pool: memoryview, stored: Sequence[float] = ()) -> None:
         entries, values = [self.entry(ref.key, ref.tenant) for ref in refs], []
         for ref, entry, age, date in zip_longest(refs, entries, self._ages(entries), stored):
-            life = int(self._ttl - max(0, time.time() - date if date else 0))
+            elapsed = max(0, time.time() - date) if date else 0
+            life = int(self._ttl - elapsed)
             if age is None and life > 0:
-                slot = pool[ref.offset : ref.offset + ref.size]
+                slot = payload_of(ref, pool)
                 values.append(_Value(entry, header_for(ref.key, slot), slot, life))
         with _refusals():
             self.client().on_each(
@@ -144,15 +145,16 @@ class Valkey(RemoteBackend):
             f"Set its maxmemory, and its maxmemory-policy to {policy}.",
         )
 
-    def client(self) -> Client:
+    def client(self) -> ValkeyClient:
         with self._connecting:
-            client = self._connected or Client(self._url, self._host, self._tls, self._timeout)
+            client = self._connected or ValkeyClient(
+                self._url, self._host, self._tls, self._timeout
+            )
             self._connected = client
             return client
 
     def entry(self, key: bytes, tenant: bytes = b"") -> bytes:
-        owner = f"{tenant.hex()}:" if tenant else ""
-        return (self._prefix + owner + key.hex()).encode()
+        return (self._prefix + entry_name(key, tenant)).encode()
 
     def _scan(self, start: str) -> Iterator[list[bytes]]:
         """Batches of our entries whose names go on like this after the prefix."""
@@ -178,7 +180,7 @@ class Valkey(RemoteBackend):
         if len(value) != size:
             return Outcome.MISSING
         slot[:] = value[HEADER_BYTES:]
-        return Outcome.OK if is_intact(bytes(value[:HEADER_BYTES]), key, slot) else Outcome.CORRUPT
+        return verify(bytes(value[:HEADER_BYTES]), key, slot)
 
     def _write_batch(self, node: Any, batch: list[_Value]) -> None:
         try:

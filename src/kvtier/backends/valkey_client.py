@@ -6,17 +6,18 @@ import ssl
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import valkey
 from valkey.exceptions import AskError, ClusterDownError
 
+from kvtier.backends.threads import run_all
+
 Command = tuple[Any, ...]  # its second word is its key
-_Result = TypeVar("_Result")
 _threads = ThreadPoolExecutor(64, "kvtier-valkey")
 
 
-class Client:
+class ValkeyClient:
     def __init__(self, url: str, host: str, tls: dict[str, str] | None, timeout: float) -> None:
         options: dict[str, Any] = {
             "connection_class": valkey.Connection if tls is None else _tls_connection(host, tls),
@@ -25,29 +26,28 @@ class Client:
             "lib_name": None,  # each would cost a new connection a round trip
             "lib_version": None,
         }
-        self.library: Any
-        self.library = valkey.Valkey.from_url(url, **options)
+        self.library: Any = valkey.Valkey.from_url(url, **options)
         self.is_cluster = _is_cluster(self.library)
         if self.is_cluster:
             self.library.close()
             self.library = valkey.ValkeyCluster(url=url, cluster_error_retry_attempts=1, **options)
             nodes = map(self.library.get_valkey_connection, self.library.get_primaries())
-            _at_once(lambda node: node.ping(), nodes)
+            run_all(_threads, lambda node: node.ping(), nodes)
 
     def node_of(self, entry: bytes) -> Any:
         if self.is_cluster:
             return self.library.get_valkey_connection(self.library.get_node_from_key(entry))
         return self.library
 
-    def by_node(self, entries: Iterable[bytes]) -> dict[Any, list[int]]:
-        """The places in `entries` of those that each node has."""
+    def on_each(self, entries: Iterable[bytes], work: Callable[[Any, list[int]], None]) -> None:
+        """Calls `work` with each node, and the places in `entries` of those that it has."""
         places = defaultdict(list)
         for place, entry in enumerate(entries):
             places[self.node_of(entry)].append(place)
-        return places
-
-    def on_each(self, entries: Iterable[bytes], work: Callable[[Any, list[int]], None]) -> None:
-        _at_once(lambda item: work(*item), self.by_node(entries).items())
+        if len(places) == 1:
+            work(*places.popitem())
+        else:
+            run_all(_threads, lambda node: work(node, places[node]), places)
 
     def ask(self, commands: list[Command]) -> list[Any]:
         """The replies, after one round trip."""
@@ -91,17 +91,6 @@ def borrowed(node: Any) -> Iterator[Any]:
         raise
     finally:
         node.connection_pool.release(connection)
-
-
-def _at_once(work: Callable[[Any], _Result], items: Iterable[Any]) -> list[_Result]:
-    """All have ended before an error is raised, as they may be reading the pool."""
-    items = list(items)
-    if len(items) == 1:
-        return [work(items[0])]
-    futures = [_threads.submit(work, item) for item in items]
-    for error in filter(None, [future.exception() for future in futures]):
-        raise error
-    return [future.result() for future in futures]
 
 
 def _is_cluster(node: Any) -> bool:

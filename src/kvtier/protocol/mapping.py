@@ -30,7 +30,11 @@ def map_pool(fd: int, size: int) -> tuple[mmap.mmap, int]:
     for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP, mmap.MADV_HUGEPAGE):
         with contextlib.suppress(OSError):
             mapping.madvise(advice)
-    return mapping, ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    return mapping, address_of(mapping)
+
+
+def address_of(memory: mmap.mmap | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def populate(address: int, size: int) -> bool:

@@ -1,16 +1,26 @@
-"""Makes one call of those that many threads make at about the same time."""
+"""Spreads calls over threads, and gathers the calls of threads into one."""
 
 import queue
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future, wait
 from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
+def run_all(threads: Executor, work: Callable[[_Item], object], items: Iterable[_Item]) -> None:
+    """Unlike `map`, it raises only once all have ended: the caller then reuses their slots."""
+    futures = [threads.submit(work, item) for item in items]
+    wait(futures)
+    for future in futures:
+        future.result()
+
+
 class Batcher(Generic[_Item, _Result]):
+    """Makes one call of those that many threads make at about the same time."""
+
     def __init__(self, work: Callable[[list[_Item]], list[_Result]], most: int) -> None:
         self._work = work
         self._most = most
