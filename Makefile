@@ -1,8 +1,13 @@
 BIN := .venv/bin
 READY := .venv/ready
+SYSTEM := .venv/system/ready
+PROGRAMS := .venv/programs/ready
+PYTHONS := .venv/pythons/ready
 SGLANG := .venv/sglang/ready
+# Downloads run beside each other, and beside the lint.
+TOGETHER := --jobs --no-print-directory
 # Two files at a time: the tests of a file share their engines, and those take up to 10 GB.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := scripts/pytest.sh --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 PYTHON ?= python3
 # The file that `make gpu` writes, and the Python and processor of the host that it is to run on.
@@ -11,13 +16,16 @@ FOR ?= 3.12-x86_64
 
 .PHONY: demo test lint quick peer gpu gpu-wheels
 
-demo: $(READY)
-	$(BIN)/python examples/demo.py
+demo:
+	@$(MAKE) $(TOGETHER) --silent $(READY) $(SYSTEM)
+	scripts/paths.sh $(BIN)/python examples/demo.py
 
-test: lint $(SGLANG)
+test:
+	@$(MAKE) $(TOGETHER) --silent lint $(SYSTEM) $(PROGRAMS) $(PYTHONS) $(SGLANG)
 	$(PYTEST)
 
-quick: lint
+quick:
+	@$(MAKE) $(TOGETHER) --silent lint $(SYSTEM) $(PROGRAMS)
 	$(PYTEST) -m "not e2e"
 
 lint: $(READY)
@@ -41,10 +49,26 @@ gpu:
 gpu-wheels:
 	$(PYTHON) scripts/gpu_wheels.py "$(FOR)"
 
-$(READY): scripts/setup.sh requirements/dev.txt requirements/vllm-newest.txt
+$(BIN)/pip:
+	scripts/venv.sh
+
+$(READY): scripts/setup.sh requirements/dev.txt requirements/vllm-newest.txt | $(BIN)/pip
 	scripts/setup.sh
 	touch $@
 
-$(SGLANG): scripts/sglang.sh requirements/sglang.txt $(READY)
-	scripts/sglang.sh
+# These two wait for .venv only so that its Python, which most else needs, is the first download.
+$(SYSTEM): scripts/system.sh | $(BIN)/pip
+	scripts/system.sh
+	touch $@
+
+$(PROGRAMS): scripts/programs.sh | $(BIN)/pip
+	scripts/programs.sh
+	touch $@
+
+$(PYTHONS): scripts/pythons.sh pyproject.toml $(READY)
+	scripts/pythons.sh
+	touch $@
+
+$(SGLANG): scripts/sglang.sh requirements/sglang.txt $(READY) $(SYSTEM)
+	scripts/paths.sh scripts/sglang.sh
 	touch $@

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the two environments of tests/test_pythons.py, on conda-forge's builds of CPython.
-# It needs micromamba, and the uv that scripts/setup.sh installs.
+# It needs the uv that scripts/setup.sh installs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,12 +11,11 @@ build() {
   local python=$FOLDER/cpython-$version
   local install=(.venv/bin/uv pip install --quiet --system-certs --python "$environment/bin/python")
 
-  [ -x "$python/bin/python" ] ||
-    micromamba create --quiet --yes --prefix "$python" --channel conda-forge "python=$version"
+  [ -x "$python/bin/python" ] || scripts/conda.sh "$python" "python=$version"
   # From nothing each time: uv keeps whatever is installed, as long as it is within the bounds.
   .venv/bin/uv venv --quiet --clear --python "$python/bin/python" "$environment"
   "${install[@]}" --resolution "$resolution" --all-extras -r pyproject.toml --editable .
-  grep -E '^(pytest|hypothesis|pyyaml)==' requirements/dev.txt | "${install[@]}" -r -
+  grep -E '^(pytest|hypothesis)==' requirements/dev.txt | "${install[@]}" -r -
 }
 
 build lowest 3.11 lowest-direct

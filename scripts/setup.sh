@@ -1,15 +1,11 @@
 #!/usr/bin/env bash
-# Builds .venv with kvtier, the development tools and vLLM for CPUs.
+# Fills the .venv of scripts/venv.sh with kvtier, the development tools and vLLM for CPUs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 TORCH=2.13.0+cpu
 VLLM=0.32.0+cpu
-PYTHON=${PYTHON:-python3}
 
-"$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
-  { echo "kvtier needs Python 3.11 or newer: run again with PYTHON=/path/to/python3.11" >&2; exit 1; }
-[ -x .venv/bin/python ] || "$PYTHON" -m venv .venv
 echo "Installing the development environment into .venv (about 4 GB) ..."
 .venv/bin/python -m pip install --quiet uv==0.13.15
 

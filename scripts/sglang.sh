@@ -1,14 +1,12 @@
 #!/usr/bin/env bash
 # Builds .venv/sglang, in which real SGLang serves on a CPU, and which has no vLLM.
-# It needs the .venv of scripts/setup.sh, a C++ compiler and OpenSSL's headers.
+# It needs the .venv of scripts/setup.sh, and the compiler that scripts/system.sh sees to.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 FOLDER=$PWD/.venv/sglang
 site_of() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 
-echo '#include <openssl/sha.h>' | c++ -E -x c++ - >/dev/null ||
-  { echo "SGLang needs a C++ compiler and OpenSSL's headers: install g++ and libssl-dev" >&2; exit 1; }
 echo "Installing SGLang into .venv/sglang (about 1 GB) ..."
 .venv/bin/uv venv --quiet --clear --python .venv/bin/python "$FOLDER"
 .venv/bin/uv pip install --quiet --system-certs --python "$FOLDER/bin/python" --no-deps \

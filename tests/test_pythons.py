@@ -15,10 +15,13 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from kvtier import __version__
+from tests.support.needs import lacking
+
+pytestmark = pytest.mark.e2e  # `make quick` builds neither environment
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-REBUILD = "run scripts/pythons.sh"
+REBUILD = "run scripts/pythons.sh, as `make test` does"
 
 # These need neither torch nor vLLM, and between them they use every dependency and extra.
 PART = [
@@ -40,7 +43,7 @@ PART = [
 def run(environment, program, *arguments):
     path = Path(sys.prefix, "pythons", environment, "bin", program)
     if not path.exists():
-        (pytest.fail if os.getenv("CI") else pytest.skip)(f"{path} is missing: {REBUILD}")
+        lacking(f"{path} is missing: {REBUILD}")
     variables = os.environ | {
         "PYTHONPATH": str(ROOT / "src"),  # the environment may be from another checkout
         "PYTHONDONTWRITEBYTECODE": "",  # else each server compiles all that it imports
@@ -71,7 +74,6 @@ def test_the_lowest_versions_are_those_that_are_declared():
     assert dict(zip(declared, installed, strict=True)) == declared, advice
 
 
-@pytest.mark.e2e
 @pytest.mark.parametrize("environment", ["lowest", "newest"])
 def test_kvtier_works(environment):
     assert run(environment, "kvtier", "--version") == __version__

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.stores import program
+from tests.support.needs import program
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/chart"

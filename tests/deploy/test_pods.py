@@ -17,6 +17,7 @@ from kvtier.tools.harness.stand_in import StandIn
 from tests.deploy.chart import ENGINE, container_of, pod_of, render, variables_of
 from tests.deploy.node import Node, as_user
 from tests.e2e.forked import ForkedEngine
+from tests.support import needs
 from tests.support.network import Network
 from tests.support.servers import files, flush, load, store, until
 from tests.support.serving import TINY_FLAGS, TINY_SPEED, ask, prompt, settle, sources, tiny_model
@@ -31,6 +32,7 @@ CONNECT = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1]
 @pytest.fixture
 def node():
     """Its pods listen on all addresses. Its folder is on a disk, and short enough for a socket."""
+    needs.other_users()
     with Network().entered(), tempfile.TemporaryDirectory(prefix="kvtier-", dir="/var/tmp") as root:
         node = Node(Path(root))
         for disk in DISKS:

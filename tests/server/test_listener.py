@@ -13,6 +13,7 @@ import pytest
 from kvtier.protocol.client import is_served
 from kvtier.server import listener as module
 from kvtier.server.listener import Listener, SocketInUseError
+from tests.support import needs
 from tests.support.servers import load, request, store, until
 
 GID = 4321 if os.geteuid() == 0 else os.getegid()
@@ -116,8 +117,8 @@ def test_a_file_in_the_way_is_reported_once_and_left_alone(rig, place, caplog):
     assert rig.can_join(listener) and not listener.problem
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="giving a folder away needs root")
 def test_it_does_not_bind_in_a_folder_that_another_user_has_made(rig):
+    needs.other_users()
     listener = rig.listener()
     shutil.rmtree(rig.folder)
     rig.folder.mkdir()

@@ -4,12 +4,15 @@ A network namespace belongs to a thread, and to the threads and processes that i
 """
 
 import ctypes
+import fcntl
 import os
-import subprocess
+import socket
+import struct
 import threading
 from contextlib import contextmanager
 
 _CLONE_NEWNET = 0x40000000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -17,10 +20,10 @@ class Network:
     def __init__(self):
         with _returning():
             if _libc.unshare(_CLONE_NEWNET):
-                import pytest  # SGLang's environment imports this file, and has none
+                from tests.support import needs  # it imports pytest, which SGLang's Python lacks
 
-                (pytest.fail if os.getenv("CI") else pytest.skip)("a network namespace needs root")
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+                needs.lacking(f"a network namespace needs {needs.ROOT_OR_NAMESPACES}")
+            _switch_on_loopback()
             self._namespace = open(current())  # noqa: SIM115
 
     @contextmanager
@@ -40,6 +43,11 @@ def join(path):
         _enter(namespace)
 
 
+def _switch_on_loopback():
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
 @contextmanager
 def _returning():
     with open(current()) as namespace:
@@ -53,3 +61,7 @@ def _enter(namespace):
     is_there = os.path.samestat(os.fstat(namespace.fileno()), os.stat(current()))
     if not is_there and _libc.setns(namespace.fileno(), _CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), "cannot enter the network namespace")
+
+
+if __name__ == "__main__":
+    _switch_on_loopback()  # for scripts/pytest.sh

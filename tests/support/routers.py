@@ -2,23 +2,21 @@
 
 import importlib.util
 import json
-import os
 import re
 import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import pytest
-
 from kvtier.tools.harness.processes import HOST, Process, find_program, free_port, wait_until
+from tests.support.needs import lacking
 from tests.support.serving import post
 
 MODEL = "model"
 
 
 def _missing(name):
-    (pytest.fail if os.getenv("CI") else pytest.skip)(f"{name} is missing: run scripts/setup.sh")
+    lacking(f"{name} is missing: run scripts/setup.sh")
 
 
 class KvRouter(Process):

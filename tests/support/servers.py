@@ -14,6 +14,7 @@ import pytest
 
 from kvtier.tools.harness.processes import CacheServer, wait_until
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
+from tests.support import needs
 from tests.support.forking import fork
 
 FILE_BYTES = 20480  # a stand-in's chunk with its header
@@ -52,10 +53,10 @@ class Lab:
 
     def tmpfs(self, size):
         """A small file system of the test's own, at `disk`."""
+        needs.mounts()
         self.disk.mkdir()
         command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "none", self.disk]
-        if subprocess.run(command, capture_output=True).returncode:
-            pytest.skip("mounting a tmpfs needs root")
+        subprocess.run(command, check=True)
         self._stack.callback(subprocess.run, ["umount", "--lazy", self.disk], check=True)
 
 

@@ -155,8 +155,10 @@ def check_handoff_against_decoding(server, engine):
 
 def download_smollm():
     """File by file: vLLM first lists the commit's files, which a mirror of the Hub may not do."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, constants
 
+    if constants.HF_HUB_OFFLINE:  # scripts/pytest.sh has done it
+        return
     hub = HfApi()
     revision = hub.resolve_revision(SMOLLM)
     for name in _SMOLLM_FILES:

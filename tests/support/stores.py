@@ -7,11 +7,9 @@ on the same address, and `freeze()` leaves its connections open and unanswered u
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
@@ -25,19 +23,11 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from kvtier.tools.harness.processes import HOST, Process, free_port, wait_until
+from tests.support import needs
+from tests.support.needs import program
 from tests.support.network import Network
 
-_INSTALLED = (Path(sys.prefix, "servers/bin"), Path(__file__).parents[2] / ".venv/servers/bin")
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def program(name):
-    for folder in (None, *_INSTALLED):
-        if path := shutil.which(name, path=folder):
-            return path
-    return (pytest.fail if os.getenv("CI") else pytest.skip)(
-        f"{name} is missing: docs/contributing.md says how to get it"
-    )
 
 
 class Store:
@@ -196,7 +186,7 @@ class S3(Store):
         }
         command = [program("weed"), "-logtostderr", "server"]
         command += [f"-{flag}={value}" for flag, value in flags.items()]
-        self._ports, self._warm_at = ports, None
+        self._ports = ports
         self.endpoint = f"http://{HOST}:{ports['s3.port']}"
         self.client = S3Store(
             "bucket",
@@ -214,7 +204,6 @@ class S3(Store):
 
     def kill(self):
         super().kill()
-        self._warm_at = None
         for port in self._ports.values():
             for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                 leftover.unlink()
@@ -232,10 +221,6 @@ class S3(Store):
         self.client.delete(name)
 
     def _is_ready(self):
-        # For its first 15 s it may stall or refuse writes, though it has taken others.
-        self._warm_at = self._warm_at or time.monotonic() + 16
-        if time.monotonic() < self._warm_at:
-            return False
         # To SeaweedFS a bucket is a folder of its filer's.
         bucket = f"http://{HOST}:{self._ports['filer.port']}/buckets/bucket/"
         with suppress(urllib.error.HTTPError):
@@ -250,8 +235,9 @@ class Mooncake(Store):
 
     def __init__(self, folder, lend=256 << 20, *flags):
         if (package := find_spec("mooncake")) is None:
-            needed = os.getenv("CI") and sys.version_info < (3, 14)
-            (pytest.fail if needed else pytest.skip)("Mooncake is not installed")
+            if sys.version_info >= (3, 14):
+                pytest.skip("Mooncake has no build for this Python")
+            needs.lacking("Mooncake is not installed")
         self.network = Network()
         port, metrics_port, node_port = free_port(), free_port(), free_port()
         command = [str(Path(package.origin).with_name("mooncake_master"))]
@@ -323,8 +309,9 @@ class Mount(Directory):
     """That folder, as a FUSE file system. Frozen, it blocks its users in the kernel."""
 
     def __init__(self, folder):
-        if os.geteuid():
-            pytest.skip("mounting needs root")
+        needs.mounts()
+        if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+            needs.lacking("a FUSE mount needs the right to open /dev/fuse")
         self.point = folder / "mount"
         command = [program("bindfs"), "-f", str(folder / "shared files"), str(self.point)]
         super().__init__(folder, [Process(command, 0, folder / "bindfs.log")])
