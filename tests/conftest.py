@@ -32,15 +32,32 @@ SLOW_FILES = (
 
 
 def pytest_collection_modifyitems(config, items):
+    whole = tuple(config.getoption("whole"))
+    for name in whole:
+        if not any(item.nodeid.startswith(name) for item in items):
+            raise pytest.UsageError(f"--whole={name} matches no test")
     if most := config.getoption("cases"):
         tests = groupby(items, key=lambda item: (item.path, item.originalname))
-        items[:] = [case for _, cases in tests for case in _spread(list(cases), most)]
+        items[:] = [case for _, cases in tests for case in _spread(list(cases), most, whole)]
     ranks = {name: rank for rank, name in enumerate(SLOW_FILES)}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
 
 
-def _spread(cases, most):
+def _spread(cases, most, whole):
+    if cases[0].nodeid.startswith(whole):
+        return cases
     return cases[:: -(-len(cases) // most)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what is imported by now stays, and no collection need go over it again
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    from tests.support.installs import Release
+
+    return Release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +71,4 @@ def no_driver_was_misused():
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, help="Run the seeded tests with this many seeds.")
     parser.addoption("--cases", type=int, help="Run at most this many of each test's cases.")
+    parser.addoption("--whole", action="append", default=[], help="Spare these tests from --cases.")

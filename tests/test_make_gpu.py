@@ -26,7 +26,8 @@ os.kill(os.getpid(), 9)
 
 @pytest.mark.e2e
 def test_it_runs_without_vllm_and_says_that_no_gpu_was_tested(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['vllm'] = None")
+    startup = (ROOT / "tests/support/startup/sitecustomize.py").read_text()
+    (tmp_path / "sitecustomize.py").write_text(f"{startup}sys.modules['vllm'] = None")
     variables = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     command = ["make", "gpu", f"PYTHON={sys.executable}", f"RESULT={tmp_path}/the result.json"]
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)

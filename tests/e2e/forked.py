@@ -14,8 +14,10 @@ from unittest import mock
 from kvtier.tools.harness.processes import Engine, wait_until
 from tests.support import network
 
-# Not kvtier, which each engine imports for itself.
 PRELOADED = ["vllm.entrypoints.cli.serve", "vllm.v1.worker.cpu_worker"]
+PRELOADED += ["vllm.entrypoints.serve.profile.api_router", "vllm.v1.engine.async_llm"]
+# Of kvtier, only the copy that numba compiles. Each engine imports the rest for itself.
+PRELOADED += ["kvtier.engine.copiers.streaming"]
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 

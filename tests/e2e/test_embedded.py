@@ -1,9 +1,8 @@
-"""Engines that start their own server: KVBM's set-up, and `kvtier run`."""
+"""Engines that start their own server: KVBM's set-up, and `kvtier run` once installed."""
 
 import json
 import os
 import signal
-import sys
 
 import pytest
 
@@ -44,11 +43,12 @@ def kvbm_engine(server, folder, *flags):
     return Engine(folder / "model", *flags, connector=connector, env=env, log=folder / "kvbm.log")
 
 
-def run_engine(server, folder, *flags):
+def run_engine(server, folder, programs, *flags):
     engine = Engine(folder / "model", *TINY_FLAGS, *flags, log=folder / "run.log")
     ours = ["--ram", "200MB", "--disk", str(folder), "--http-port", port_of(server)]
     ours += ["--prefill-speed", str(TINY_SPEED)]
-    engine.command = [sys.executable, "-m", "kvtier", "run", *ours, "--", *engine.command]
+    serve = [str(programs / "vllm"), *engine.command[1:]]
+    engine.command = [str(programs / "kvtier"), "run", *ours, "--", *serve]
     return engine
 
 
@@ -57,7 +57,7 @@ def wait_until_gone(server):
 
 
 @pytest.mark.fault(1)
-def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder):
+def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder, release):
     tiny_model(folder / "model")
     with kvbm_engine(server, folder, "--speculative-config", json.dumps(SPECULATION)) as engine:
         check_restores(server, engine, max_tokens=12)
@@ -72,7 +72,8 @@ def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder):
         assert ask(engine, TOKENS).cached == 512
     wait_until_gone(server)
 
-    with run_engine(server, folder, "--dtype", "bfloat16") as engine:
+    from_wheel = release.install("wheel", "vllm")
+    with run_engine(server, folder, from_wheel, "--dtype", "bfloat16") as engine:
         cold = ask(engine, TOKENS)
         settle(server, engine)
         warm = ask(engine, TOKENS)
@@ -80,7 +81,7 @@ def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder):
     wait_until_gone(server)
 
     tiny_model(folder / "model", seed=1)
-    with run_engine(server, folder) as engine:
+    with run_engine(server, folder, release.install("git", "vllm")) as engine:
         assert server.status()["tiers"]["disk"]["chunks"]
         assert ask(engine, TOKENS).cached == 0
         settle(server, engine)

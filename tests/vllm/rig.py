@@ -306,6 +306,8 @@ class Rig:
             mock.patch.dict(os.environ, {"KVTIER_PREFILL_SPEED": str(speed)} if speed else {}),
             mock.patch("vllm.v1.engine.core.freeze_gc_heap"),
             mock.patch("vllm.v1.engine.core.enable_envs_cache"),
+            # A new process would import all of vLLM for this, only to keep CUDA out of ours.
+            mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f()),
         ):
             config = EngineArgs(
                 model=str(model),

@@ -9,9 +9,8 @@ from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
 from kvtier.tools.simulate.offloading import MODELS, THRESHOLDS
 from tests.core import traffic
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(base, "StoreTrigger"), reason="the models follow vLLM 0.35"
-)
+# The models follow vLLM 0.35. tests/test_newest_vllm.py runs them there, and fails without them.
+__test__ = hasattr(base, "StoreTrigger")
 BLOCK_TOKENS = 48
 TRACKED = 700
 

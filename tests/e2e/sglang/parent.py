@@ -17,6 +17,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 from sglang.srt.models.registry import ModelRegistry  # noqa: F401
 
+from kvtier.engine.copiers import streaming  # noqa: F401 (numba compiles it)
 from tests.support.forking import fork_for_each_order
 
 gc.freeze()

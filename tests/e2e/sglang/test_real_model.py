@@ -1,4 +1,4 @@
-"""SmolLM2, started as a user does, and vLLM beside it on the same server."""
+"""SmolLM2, started from the wheel as a user does, and vLLM beside it on the same server."""
 
 import subprocess
 
@@ -6,7 +6,7 @@ import pytest
 
 from kvtier.tools.harness.sglang import SglangEngine
 from tests.e2e.forked import ForkedEngine
-from tests.e2e.sglang.engines import BIN, ENV, PYTHON, ForkedSglang, ask, command, miss
+from tests.e2e.sglang.engines import ENV, PYTHON, ForkedSglang, ask, command, miss
 from tests.support import serving
 from tests.support.serving import SMOLLM, prompt, settle, sources, stories, tiny_model
 
@@ -18,10 +18,11 @@ def check_exact(server, engine, tokens, on_device, tier):
     settle(server, engine)
 
 
-def test_ram_disk_and_a_restart_give_a_device_hits_log_probabilities(server, folder):
+def test_ram_disk_and_a_restart_give_a_device_hits_log_probabilities(server, folder, release):
     serving.download_smollm()
-    run = [str(BIN / "kvtier"), "run", "--socket", str(server.socket), "--"]
-    serve = [str(BIN / "sglang"), "serve", SMOLLM, *command(SMOLLM)[5:]]
+    installed = release.install("wheel", "sglang")
+    run = [str(installed / "kvtier"), "run", "--socket", str(server.socket), "--"]
+    serve = [str(installed / "sglang"), "serve", SMOLLM, *command(SMOLLM)[5:]]
     tokens = prompt(264)
     with SglangEngine([*run, *serve], folder / "smollm.log", ENV) as engine:
         assert ask(engine, tokens).cached == 0
