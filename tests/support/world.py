@@ -335,7 +335,7 @@ class World:
         assert not cache.tickets.count and not cache.tickets.handoffs.leases
         assert not any(worker.jobs or worker.pinned_bytes for worker in cache.workers.values())
         assert not (cache.transfers.ungranted or cache.planner.budget.shares or cache.chores)
-        assert not cache.trails.unsettled, "leaked trails"
+        assert not cache.trails.leaves, "leaked trails"
         assert not (storage.holds.pins or storage.ram.fills or self.pool.users), "leaked pins"
         assert not any(tier.pending_writes for tier in storage.lower)
         assert not any(tier.deletions for tier in storage.disks.tiers)

@@ -6,18 +6,10 @@ from typing import NamedTuple
 
 from kvtier.backends import numa
 from kvtier.protocol.limits import ulimit
+from kvtier.settings.cgroups import CGROUPS, cgroup_limits
 
 _SPARE_FIELDS = ("MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:")
 _COUNTED_BY = {"-v": "VmSize", "-d": "VmData"}
-_CGROUP_FILES = (
-    ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
-    (
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
-)
 
 
 class Memory(NamedTuple):
@@ -26,28 +18,15 @@ class Memory(NamedTuple):
     limited_by: str
 
 
-def measure(
-    proc: Path = numa.PROC, cgroups: Path = Path("/sys/fs/cgroup"), nodes: Path = numa.NODES
-) -> Memory:
+def measure(proc: Path = numa.PROC, cgroups: Path = CGROUPS, nodes: Path = numa.NODES) -> Memory:
     """The tightest of the machine, the pool's NUMA nodes and every cgroup above this process."""
     info = _numbers(proc / "meminfo")
     found = [Memory(info["MemTotal:"] * 1024, info["MemAvailable:"] * 1024, "this machine")]
     placement = numa.find(proc, nodes)
     if placement.pool != placement.machine:
         found.append(_of_nodes(nodes, placement.pool, info))
-    for line in _read(proc / "self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        for controller, limit_file, usage_file, reclaimable in _CGROUP_FILES:
-            if controller not in controllers.split(","):
-                continue
-            relative = Path(name.lstrip("/"))
-            for level in (relative, *relative.parents):
-                folder = cgroups / controller / level
-                limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file)
-                if limit.isdigit() and usage:
-                    stat = _numbers(folder / "memory.stat")
-                    used = int(usage) - sum(stat.get(field, 0) for field in reclaimable)
-                    found.append(Memory(int(limit), max(0, int(limit) - used), "its cgroup"))
+    for limit in cgroup_limits(proc, cgroups):
+        found.append(Memory(limit.size, max(0, limit.size - limit.used), "its cgroup"))
     tightest = min(found, key=lambda memory: memory.available)
     return tightest._replace(limit=min(memory.limit for memory in found))
 

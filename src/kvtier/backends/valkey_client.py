@@ -26,7 +26,8 @@ class ValkeyClient:
             "lib_name": None,  # each would cost a new connection a round trip
             "lib_version": None,
         }
-        self.library: Any = valkey.Valkey.from_url(url, **options)
+        self.library: Any
+        self.library = valkey.Valkey.from_url(url, **options)
         self.is_cluster = _is_cluster(self.library)
         if self.is_cluster:
             self.library.close()

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Collection
 
 from kvtier import protocol
@@ -22,7 +21,7 @@ from kvtier.core.requests.transfers.transfers import Transfers
 from kvtier.core.requests.watches import Watches
 from kvtier.core.stats.sizing import Sizing
 from kvtier.core.stats.stats import Stats
-from kvtier.core.tiers.devices import Copy
+from kvtier.core.tiers.devices import DeviceCopy
 from kvtier.core.tiers.ops import Op
 from kvtier.core.tiers.storage import Storage
 from kvtier.protocol import Message, ProtocolError
@@ -52,7 +51,6 @@ class Cache:
         self.engines: dict[str, Engine] = {}
         self.workers: dict[int, Worker] = {}
         self._schedulers: dict[int, Engine] = {}
-        self._names: Counter[str] = Counter()  # of those
         self._effects = effects
 
     def handle(self, peer: int, message: Message, now: float) -> None:
@@ -83,8 +81,8 @@ class Cache:
     def advance(self, now: float) -> bool:
         """Do a slice of each kind of work that is due. True if there may be more."""
         self.storage.ram.making_room = False
-        more = self.chores.advance()
-        more |= self.tickets.advance(now)
+        self.chores.advance()
+        more = self.tickets.advance(now)
         more |= self.promotion.advance(now)
         # Reserving comes before any slot is allocated, or what was just asked for could be evicted.
         more |= self.planner.budget.balance()
@@ -161,26 +159,23 @@ class Cache:
             engine.workers[peer] = hello
         else:
             self._drop_scheduler(engine, now)  # its old connection's end may not have been read yet
-            self._schedulers[peer] = engine
-            engine.scheduler, engine.hello, engine.joined = peer, hello, now
             engine.name = self._free_name(hello.name) if hello.is_unnamed else hello.name
-            self._names[engine.name] += 1
+            engine.scheduler, engine.hello, engine.joined = peer, hello, now
+            self._schedulers[peer] = engine
             self.stats.of_engine(engine.name)
         self._reshape(engine)
 
     def _free_name(self, name: str) -> str:
         """Engines of one name are numbered, and a restarted one takes the number that is free."""
+        taken = {engine.name for engine in self._schedulers.values()}
         numbered = (f"{name}-{number}" for number in itertools.count(2))
-        return next(each for each in itertools.chain([name], numbered) if each not in self._names)
+        return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
     def _drop_scheduler(self, engine: Engine, now: float) -> None:
         if engine.scheduler is not None:
             del self._schedulers[engine.scheduler]
             self.watches.end(engine)
             self.tickets.close_all(engine, now)
-            self._names[engine.name] -= 1
-            if not self._names[engine.name]:
-                del self._names[engine.name]
             if engine.hello and engine.hello.device_tokens:
                 self.chores.add(self._forget_device(engine))
             engine.scheduler = engine.hello = None
@@ -212,8 +207,8 @@ class Cache:
                 self.stats.of_engine(engine.name).stall_seconds += message.seconds
             case protocol.OnDevice():
                 ticket = self.tickets.get(engine, message.ticket)
-                copy = Copy(engine.id, (ticket and ticket.visit) or Visit(now))
-                self.storage.ram.devices.add(message.prefix_hashes, copy)
+                visit = ticket.visit if ticket and ticket.visit else Visit(now)
+                self.storage.ram.devices.add(message.prefix_hashes, DeviceCopy(engine.id, visit))
             case protocol.OffDevice():
                 self.watches.note(self.storage.ram.devices.remove(message.prefix_hashes, engine.id))
             case protocol.Watch():

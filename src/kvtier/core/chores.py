@@ -16,11 +16,10 @@ class Chores:
     def add(self, chore: Chore) -> None:
         self._chores.append(chore)
 
-    def advance(self) -> bool:
-        """Do one slice of one chore. True if there is more to do."""
+    def advance(self) -> None:
+        """Do one slice of one chore."""
         if self._chores:
             chore = self._chores.popleft()
             for _ in chore:
                 self._chores.append(chore)
                 break
-        return bool(self._chores)

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from kvtier.core.tiers.ops import Op
-from kvtier.protocol import Lookup, Message, Stop
+from kvtier.protocol import Close, Lookup, Message
 
 
 class Effects(Protocol):
@@ -19,5 +19,5 @@ class Effects(Protocol):
     def zero(self, offset: int, size: int) -> None:
         """Overwrite bytes of the pool, at once."""
 
-    def record(self, arrived: float, lookup: Lookup, per: int, output: int, stop: Stop) -> None:
-        """Note a finished request in the trace; `per` is the tokens of a position."""
+    def record(self, arrived: float, lookup: Lookup, close: Close, chunk_tokens: int) -> None:
+        """Note a finished request in the trace."""

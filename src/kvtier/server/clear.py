@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 
 from kvtier.core.tiers.disk import DiskState, DiskTier
-from kvtier.core.tiers.ops import Purge, Write
+from kvtier.core.tiers.ops import Write
 from kvtier.errors import UserError
 from kvtier.protocol import TIERS
 from kvtier.server.node import Node
-from kvtier.server.remote import wait_for
+from kvtier.server.remote import call_remote
 
 _CHOICES = {"": ("ram", "disk"), "all": TIERS} | {tier: (tier,) for tier in TIERS}
 _STUCK_SECONDS = 10.0
@@ -27,7 +27,7 @@ async def clear(node: Node, choice: str) -> dict[str, list[str]]:
     await _forget(node, tiers)
     if "remote" in tiers and node.remote is not None:
         try:
-            await wait_for(node, node.remote.wipe)
+            await call_remote(node, node.remote.wipe)
         except Exception as error:
             problem = node.remote.describe(error)
             raise UserError(f"The remote was not cleared ({problem}). Try again.") from None
@@ -60,8 +60,13 @@ async def drain(work_left: Callable[[], float]) -> None:
         await asyncio.sleep(0.005)
 
 
+def purge_left(node: Node) -> float:
+    """For `drain`. Nobody knows how many files a purge has left, so this only shrinks with each."""
+    return 1 / (1 + sum(disk.purged for disk in node.disks))
+
+
 async def finish_sweep(node: Node) -> None:
-    """The one that has just begun."""
+    """Wait for the sweep of the index that has just begun."""
     sweeps = node.cache.storage.index.sweeps
     sweep = sweeps[-1]
     node.step_soon()
@@ -76,7 +81,7 @@ async def _forget(node: Node, tiers: tuple[str, ...]) -> None:
     await finish_sweep(node)
 
     def voided_writes() -> int:
-        ops = [op for tier in storage.lower for op in (*tier.running, *tier.overdue)]
+        ops = [op for tier in storage.lower for op in tier.ops]
         return len([op for op in ops if op.void and isinstance(op, Write)])
 
     if tiers != ("ram",):
@@ -89,13 +94,13 @@ async def _forget(node: Node, tiers: tuple[str, ...]) -> None:
 
 
 async def _wait_for_disks(node: Node, failures: int) -> None:
-    """Until they are empty, or a try at that has failed since there were so many."""
+    """Until they are empty, or a clear fails. So many `failures` are from before this one."""
     disks = node.cache.storage.disks.tiers
 
     def work_left() -> float:
         if _failed_clears(node) > failures or not any(map(_is_clearing, disks)):
             return 0
-        return 1 / (1 + sum(disk.purged for disk in node.disks))
+        return purge_left(node)
 
     await drain(work_left)
     if any(map(_is_clearing, disks)):
@@ -110,5 +115,4 @@ def _failed_clears(node: Node) -> int:
 
 
 def _is_clearing(disk: DiskTier) -> bool:
-    purging = disk.must_purge or disk.is_running(Purge)
-    return disk.state is DiskState.WIPING or purging or bool(disk.deletions.voided)
+    return disk.state is DiskState.WIPING or disk.is_purging or bool(disk.deletions.voided)

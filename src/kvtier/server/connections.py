@@ -71,7 +71,7 @@ class Connection:
     def _on_readable(self) -> None:
         if not self._has_turn:
             self._has_turn = True
-            self._node.has_mail(self._take_turn)
+            self._node.add_inbox(self._take_turn)
 
     def _take_turn(self) -> bool:
         """Read, or handle one message that has been read. False if there was none left."""

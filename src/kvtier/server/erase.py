@@ -7,11 +7,10 @@ from functools import partial
 from kvtier.core.index.tenants import Tenant
 from kvtier.core.tiers.disk import DiskState, DiskTier
 from kvtier.core.tiers.lower import LowerTier, pins_of
-from kvtier.core.tiers.ops import Purge
 from kvtier.errors import UserError
-from kvtier.server.clear import drain, finish_sweep
+from kvtier.server.clear import drain, finish_sweep, purge_left
 from kvtier.server.node import Node
-from kvtier.server.remote import wait_for
+from kvtier.server.remote import call_remote
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +75,7 @@ async def _wait_for_disks(node: Node, tenant: Tenant) -> None:
         undeleted = sum(
             tier.deletions.by_tenant[tenant.id] + len(tier.deletions.voided) for tier in tiers
         )
-        return undeleted + 1 / (1 + sum(disk.purged for disk in node.disks))
+        return undeleted + purge_left(node)
 
     await drain(work_left)
     if work_left() or not node.has_all_disks:
@@ -89,7 +88,7 @@ async def _wait_for_disks(node: Node, tenant: Tenant) -> None:
 
 
 def is_clean(tier: DiskTier, tenant: Tenant) -> bool:
-    if tier.state is not DiskState.READY or tier.must_purge or tier.is_running(Purge):
+    if tier.state is not DiskState.READY or tier.is_purging:
         return False
     return not (
         tier.deletions.by_tenant[tenant.id] or tier.deletions.voided or ops_of(tenant, tier)
@@ -104,11 +103,11 @@ async def _erase_remote(node: Node, tenant: Tenant) -> int:
     if ops_of(tenant, tier):
         raise _UnfinishedError("some writes to the remote store have not ended, and may yet land")
     try:
-        return await wait_for(node, partial(node.remote.erase, tenant.id))
+        return await call_remote(node, partial(node.remote.erase, tenant.id))
     except Exception as error:
         raise _UnfinishedError(f"the remote store failed ({node.remote.describe(error)})") from None
 
 
 def ops_of(tenant: Tenant, tier: LowerTier) -> int:
-    pins = [pin for op in (*tier.running, *tier.overdue) for pin in pins_of(op)]
+    pins = [pin for op in tier.ops for pin in pins_of(op)]
     return len([pin for pin in pins if pin.entries[0].tenant is tenant])

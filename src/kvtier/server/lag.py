@@ -1,10 +1,9 @@
 """Times each step of the event loop. Whatever arrives during a step has to wait for its end."""
 
-import bisect
-import itertools
 import selectors
 import time
 
+from kvtier.core.stats.histogram import Durations
 from kvtier.protocol.status import LoopStatus
 
 _BOUNDS = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0)
@@ -18,14 +17,13 @@ class TimedSelector(selectors.EpollSelector):
         self.reset()
 
     def reset(self) -> None:
-        self._counts = [0] * (len(_BOUNDS) + 1)
-        self._busy_seconds = self._longest_seconds = 0.0
+        self._steps = Durations(_BOUNDS)
+        self._longest_seconds = 0.0
         self._began = time.monotonic()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         seconds = time.monotonic() - self._began
-        self._counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
-        self._busy_seconds += seconds
+        self._steps.add(seconds)
         self._longest_seconds = max(self._longest_seconds, seconds)
         try:
             return super().select(timeout)
@@ -33,5 +31,5 @@ class TimedSelector(selectors.EpollSelector):
             self._began = time.monotonic()
 
     def status(self) -> LoopStatus:
-        buckets = dict(zip(map(str, _BOUNDS), itertools.accumulate(self._counts), strict=False))
-        return LoopStatus(sum(self._counts), self._busy_seconds, self._longest_seconds, buckets)
+        steps = self._steps.histogram()
+        return LoopStatus(steps.count, steps.seconds, self._longest_seconds, steps.buckets)

@@ -40,7 +40,7 @@ class Listener:
         """Binds at once, so that a second server is refused before it takes any memory."""
         self._path, self._lock_path, self._gid = path, f"{path}.lock", gid
         self._lock_fd: int | None = None
-        self._problem = ""
+        self.problem = ""  # why no engine can join now, if none can
         self._accepting = False
         self._timer: asyncio.TimerHandle | None = None
         try:
@@ -52,11 +52,6 @@ class Listener:
             raise UserError(
                 f"Cannot listen on {path!r}: {error.strerror}. Give --socket a path of your own."
             ) from None
-
-    @property
-    def problem(self) -> str:
-        """Why no engine can join now. It is empty while they can."""
-        return self._problem
 
     def start(self, on_connection: Callable[[socket.socket], None]) -> None:
         self._on_connection = on_connection
@@ -73,7 +68,7 @@ class Listener:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
         self._socket.close()
-        self._problem = "The server is stopping"
+        self.problem = "The server is stopping"
 
     def _check(self) -> None:
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
@@ -115,9 +110,9 @@ class Listener:
             self._loop.remove_reader(self._socket)
 
     def _report(self, problem: str) -> None:
-        if problem == self._problem:
+        if problem == self.problem:
             return
-        self._problem = problem
+        self.problem = problem
         if problem:
             log.error("No engine can join. %s", problem)
         else:

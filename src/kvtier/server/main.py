@@ -25,7 +25,7 @@ from kvtier.server.commands import run_command
 from kvtier.server.lag import TimedSelector
 from kvtier.server.listener import Listener
 from kvtier.server.node import Node
-from kvtier.server.remote import keep_up
+from kvtier.server.remote import maintain_remote
 from kvtier.server.status import status
 from kvtier.settings import Settings
 from kvtier.settings.paths import runtime_socket
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_CLIENT_SECONDS = 30.0
 _LAST_CLIENT_SECONDS = 0.5
-_GLANCE_SECONDS = 0.15
+_RECOVERY_WAIT_SECONDS = 0.15
 _M_ARENA_MAX = -8
 _NO_GROUP = 2**32 - 1
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
@@ -47,7 +47,7 @@ def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> NoR
     )
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    _spare_addresses()
+    _limit_malloc_arenas()
     selector = TimedSelector()
     loop = asyncio.SelectorEventLoop(selector)
     loop.set_exception_handler(_crash)
@@ -73,7 +73,7 @@ async def _serve(
         http_port=http_socket.getsockname()[1],
     )
     stop = signals.stop_event()
-    await _glance_at_disks(node)
+    await _wait_briefly_for_recovery(node)
     listener.start(
         functools.partial(connections.accept, node, functools.partial(run_command, node))
     )
@@ -83,12 +83,12 @@ async def _serve(
     chunks, shown = node.cache.storage.index.disk.chunks, json.dumps(status(node).settings)
     log.info("%s is ready, with %d chunks on disk. Settings: %s", __version__, chunks, shown)
     recovery = asyncio.create_task(_report_recovery(node))
-    upkeep = asyncio.create_task(keep_up(node))
+    upkeep = asyncio.create_task(maintain_remote(node))
     if on_ready is None:
         await stop.wait()
     else:
         on_ready()
-        await _until_deserted(node, stop)
+        await _wait_for_last_client(node, stop)
     listener.close()
     await stop_http()
     recovery.cancel()
@@ -97,9 +97,9 @@ async def _serve(
     node.close()
 
 
-async def _glance_at_disks(node: Node) -> None:
+async def _wait_briefly_for_recovery(node: Node) -> None:
     """A small cache is recovered in a moment, and then the very first request hits."""
-    deadline = time.monotonic() + _GLANCE_SECONDS
+    deadline = time.monotonic() + _RECOVERY_WAIT_SECONDS
     while node.cache.storage.disks.recovering and time.monotonic() < deadline:
         await asyncio.sleep(0.002)
 
@@ -113,7 +113,7 @@ async def _report_recovery(node: Node) -> None:
         log.info("Recovered the disk, with %d chunks", storage.index.disk.chunks)
 
 
-async def _until_deserted(node: Node, stop: asyncio.Event) -> None:
+async def _wait_for_last_client(node: Node, stop: asyncio.Event) -> None:
     deadline = time.monotonic() + _FIRST_CLIENT_SECONDS
     while (node.peers or time.monotonic() < deadline) and not stop.is_set():
         await asyncio.sleep(0.05)
@@ -123,7 +123,7 @@ async def _until_deserted(node: Node, stop: asyncio.Event) -> None:
         log.info("Stopping, as no engine is connected")
 
 
-def _spare_addresses() -> None:
+def _limit_malloc_arenas() -> None:
     """glibc reserves 64 MiB of addresses for each thread, which would leave none for stacks."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None and ulimit("-v") is not None:
@@ -154,4 +154,5 @@ def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _warn_once(text: str, minute: int) -> None:
+    """Once in each minute, as a repeated call comes from the cache."""
     log.warning("%s", text)

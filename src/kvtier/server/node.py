@@ -2,37 +2,26 @@
 
 import asyncio
 import gc
-import logging
-import os
 import time
 from collections import deque
 from collections.abc import Callable
 
-from msgspec.structs import asdict
-
 from kvtier.backends.base import Backend
-from kvtier.backends.disk import Disk
-from kvtier.backends.folder import DiskInUseError
-from kvtier.backends.pool import SEGMENT_BYTES, Pool, affordable_size
+from kvtier.backends.pool import Pool, affordable_size
 from kvtier.backends.remote import open_lender, open_remote
 from kvtier.backends.runner import Runner
 from kvtier.core.cache import TICK_SECONDS, Cache
-from kvtier.core.config import Config, Limits, Quotas
 from kvtier.core.tiers.ops import Op
-from kvtier.errors import UserError
-from kvtier.protocol import Lookup, Message, Stop
+from kvtier.protocol import Close, Lookup, Message
 from kvtier.server.clock import Clock
+from kvtier.server.config import config_of, free_space, limits_of, open_disks
 from kvtier.server.lag import TimedSelector
 from kvtier.server.recorder import Recorder
 from kvtier.settings import Settings
-from kvtier.settings.quotas import parse_quotas
-
-log = logging.getLogger(__name__)
 
 _IO_SECONDS = 0.0005  # of each step, for finished I/O
 _MESSAGE_SECONDS = 0.001
 _LONG_STEP_SECONDS = 0.001
-SHARE_OF_FREE_SPACE = 1 / 2
 
 
 class Node:
@@ -51,7 +40,7 @@ class Node:
         self._recorder = Recorder(settings.record) if settings.record else None
         self.remote = open_remote(settings) if settings.remote else None
         self.lender = open_lender(settings) if settings.remote_lend else None
-        self.disks = _open_disks(settings, gid)
+        self.disks = open_disks(settings, gid)
         self.pool = Pool(affordable_size(settings.ram, settings.remote_lend or 0))
         if self.remote:
             self.remote.attach(self.pool.fd, self.pool.view)
@@ -59,8 +48,10 @@ class Node:
         self.runners = [Runner(backend, self.pool.view, self._finish) for backend in backends]
         self.clock = Clock()
         self.has_all_disks = len(self.disks) == len(settings.disk)
-        self._free_bytes = _free_bytes(self.disks)  # at the start
-        self.cache = Cache(self._config(), self, self.clock.now())
+        self._free_bytes = free_space(self.disks)  # at the start
+        limits = limits_of(settings, self._free_bytes)
+        config = config_of(settings, limits, self.pool.size, len(self.disks), self.remote)
+        self.cache = Cache(config, self, self.clock.now())
         if self.cache.storage.remote:
             self.cache.storage.remote.check(self.clock.now())
         self._tick()
@@ -80,13 +71,13 @@ class Node:
     def zero(self, offset: int, size: int) -> None:
         self.pool.zero(offset, size)
 
-    def record(self, arrived: float, lookup: Lookup, per: int, output: int, stop: Stop) -> None:
+    def record(self, arrived: float, lookup: Lookup, close: Close, chunk_tokens: int) -> None:
         if self._recorder is not None:
-            self._recorder.add(arrived + self.clock.stopped_seconds, lookup, per, output, stop)
+            self._recorder.add(arrived + self.clock.stopped_seconds, lookup, close, chunk_tokens)
 
     # The loop.
 
-    def has_mail(self, handle_one: Callable[[], bool]) -> None:
+    def add_inbox(self, handle_one: Callable[[], bool]) -> None:
         """Connections take turns. `handle_one` is called until it gives False."""
         self._inboxes.append(handle_one)
         self.step_soon()
@@ -101,7 +92,7 @@ class Node:
 
     def change(self, settings: Settings) -> None:
         self.settings = settings
-        self.cache.set_limits(self._limits(), self.clock.now())
+        self.cache.set_limits(limits_of(settings, self._free_bytes), self.clock.now())
         self.step_soon()
 
     def close(self) -> None:
@@ -156,57 +147,3 @@ class Node:
         # A sweep frees as many objects as it makes, so they would pile up for one long collection.
         gc.collect(0)
         self.step_soon()
-
-    def _limits(self) -> Limits:
-        settings = self.settings
-        # Our own files count as free, so that the quota is the same after a restart.
-        share = 0 if settings.disk_size or not self.disks else SHARE_OF_FREE_SPACE
-        return Limits(
-            disk_bytes=settings.disk_size or int(share * self._free_bytes),
-            recovered_share=share,
-            disk_write_budget=settings.disk_write_budget,
-            ram_quotas=Quotas(parse_quotas(settings.ram_quota)),
-            disk_quotas=Quotas(parse_quotas(settings.disk_quota)),
-            retain_quotas=Quotas(parse_quotas(settings.retain_quota)),
-        )
-
-    def _config(self) -> Config:
-        settings = self.settings
-        return Config(
-            **asdict(self._limits()),
-            pool_bytes=self.pool.size,
-            segment_bytes=SEGMENT_BYTES,
-            disks=len(self.disks),
-            disk_placement=settings.disk_placement,
-            remote_ttl=settings.remote_ttl if self.remote else None,
-            remote_small_reads=self.remote.small_reads if self.remote else 0,
-            chunk_size=settings.chunk_size,
-            policy=settings.eviction_policy,
-            timeout=settings.timeout,
-            max_age=settings.max_age,
-            write_back=settings.write_back,
-        )
-
-
-def _open_disks(settings: Settings, gid: int) -> list[Disk]:
-    disks, errors = [], []
-    exact_ages = settings.max_age is not None
-    for directory in settings.disk:
-        try:
-            disks.append(
-                Disk(directory, settings.disk_direct, settings.disk_bandwidth, gid, exact_ages)
-            )
-        except DiskInUseError:
-            raise
-        except UserError as error:
-            errors.append(error)
-    if errors and not disks:
-        raise errors[0]
-    for failure in errors:
-        log.warning("Going on with the other disks. %s", failure)
-    return disks
-
-
-def _free_bytes(disks: list[Disk]) -> int:
-    systems = {os.stat(disk.name).st_dev: os.statvfs(disk.name) for disk in disks}
-    return sum(system.f_bavail * system.f_frsize for system in systems.values())

@@ -10,7 +10,7 @@ import time
 import msgspec
 
 from kvtier.errors import UserError
-from kvtier.protocol import Lookup, Stop
+from kvtier.protocol import Close, Lookup
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +31,19 @@ class Recorder:
         self._writer = threading.Thread(target=self._write, name="kvtier-record", daemon=True)
         self._writer.start()
 
-    def add(self, arrived: float, lookup: Lookup, per: int, output: int, stop: Stop) -> None:
+    def add(self, arrived: float, lookup: Lookup, close: Close, chunk_tokens: int) -> None:
         prompt = lookup.prompt_tokens
         prefix_hashes = lookup.prefix_hashes[:-1] if lookup.tail_end else lookup.prefix_hashes
-        prefix_hashes = prefix_hashes[: prompt // per]
+        prefix_hashes = prefix_hashes[: prompt // chunk_tokens]
         line = {
             "timestamp": round(1000 * (self._epoch + arrived)),
             "input_length": prompt,
-            "output_length": output,
+            "output_length": close.output_tokens,
             "hash_ids": [int.from_bytes(prefix_hash[:_ID_BYTES]) for prefix_hash in prefix_hashes],
-            "block_tokens": per,
+            "block_tokens": chunk_tokens,
         }
-        if stop:
-            line["stop"] = stop
+        if close.stop:
+            line["stop"] = close.stop
         with contextlib.suppress(queue.Full):
             self._lines.put_nowait(msgspec.json.encode(line) + b"\n")
 

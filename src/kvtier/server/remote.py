@@ -14,8 +14,8 @@ _RETRY_SECONDS = 10.0
 _Result = TypeVar("_Result")
 
 
-async def keep_up(node: Node) -> None:
-    """The cache itself holds RAM and disk to the age limit."""
+async def maintain_remote(node: Node) -> None:
+    """Runs the store's periodic work. The cache itself holds RAM and disk to the age limit."""
     remote, limit = node.remote, node.settings.max_age
     async with asyncio.TaskGroup() as chores:
         if remote:
@@ -27,7 +27,7 @@ async def keep_up(node: Node) -> None:
             chores.create_task(_repeat(node, node.lender.check, _LENDER_SECONDS))
 
 
-async def wait_for(node: Node, work: Callable[[], _Result]) -> _Result:
+async def call_remote(node: Node, work: Callable[[], _Result]) -> _Result:
     """It may take minutes, so it is given up only if the store stops answering."""
     tier = node.cache.storage.remote
     assert tier is not None

@@ -81,26 +81,30 @@ def status(node: Node) -> Status:
 
 def _tenants(node: Node) -> dict[str, TenantStatus]:
     index, totals = node.cache.storage.index, node.cache.stats.tenants
-    forests = {"ram": index.ram, "disk": index.disk} if node.disks else {"ram": index.ram}
+    tiers = {"ram": index.ram.shares}
+    if node.disks:
+        tiers["disk"] = index.disk.shares
     retained = node.cache.hints.retentions.accounts
     named = dict(totals.named)
-    for forest in forests.values():
-        for tenant in islice(forest.shares.usages, MOST_NAMED):  # some have had no request yet
+    for tier in tiers.values():
+        for tenant in islice(tier.usages, MOST_NAMED):  # some have had no request yet
             if len(named) < MOST_NAMED:
                 named.setdefault(tenant, TenantStatus())
     rows = {
         tenant_name(tenant.id): TenantStatus(
-            dict(counts.tokens),
-            counts.requests,
-            {name: forest.shares.used(tenant) for name, forest in forests.items()},
-            retained[tenant].size if tenant in retained else 0,
-            {name: int(min(f.shares.share, f.shares.quota(tenant))) for name, f in forests.items()},
+            tokens=dict(counts.tokens),
+            requests=counts.requests,
+            used_bytes={name: tier.used(tenant) for name, tier in tiers.items()},
+            retained_bytes=retained[tenant].size if tenant in retained else 0,
+            share_bytes={
+                name: int(min(tier.share, tier.quota(tenant))) for name, tier in tiers.items()
+            },
         )
         for tenant, counts in named.items()
     }
     others = {
-        name: forest.shares.total - sum(row.used_bytes[name] for row in rows.values())
-        for name, forest in forests.items()
+        name: tier.total - sum(row.used_bytes[name] for row in rows.values())
+        for name, tier in tiers.items()
     }
     if totals.other.requests or any(others.values()):
         rest = node.cache.hints.retentions.size - sum(row.retained_bytes for row in rows.values())
@@ -135,7 +139,7 @@ def _queue(node: Node, tier: LowerTier) -> QueueStatus:
     return QueueStatus(
         name=runner.backend.name,
         up=tier.up,
-        depth=len(tier.running) + len(tier.overdue),
+        depth=len(tier.ops),
         read_bytes=tier.reads.total_bytes,
         written_bytes=tier.writes.total_bytes,
         read_bytes_per_second=round(tier.reads.speed or 0),

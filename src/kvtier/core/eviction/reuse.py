@@ -38,7 +38,8 @@ class _GuardedRanking(SampledRanking[Any]):
 
     def duel(self, sample: Sequence[bytes], chunk_bytes: int, visit: Visit) -> Sequence[bytes]:
         """Serve a request in both shadows. Gives the keys that they sampled."""
-        if sample := self._lru_shadow.sample(sample, chunk_bytes):
+        sample = self._lru_shadow.sample(sample, chunk_bytes)
+        if sample:
             size = self._lru_shadow.entry_bytes(chunk_bytes)
             self._lead *= 0.5 ** (len(sample) * size / self.capacity / _DUEL_HALF_LIFE)
             self._lead += size * len(self._lru_shadow.serve(sample, chunk_bytes, visit))

@@ -12,7 +12,7 @@ Score = Callable[[Visit, float], float]
 _BIN_SIZE = 12
 _SAMPLE = 24
 _SHORTLIST = 12
-_PATIENCE = 16  # bins to search for a full sample, once there is a candidate
+_MOST_BINS = 16  # to search for a full sample, once there is a candidate
 
 
 class SampledRanking(Ranking[Tail]):
@@ -81,7 +81,7 @@ class SampledRanking(Ranking[Tail]):
         start = self._random.randrange(len(self._bins))
         for step in range(len(self._bins)):
             sample += filter(evictable, self._bins[start - step])
-            if len(sample) >= _SAMPLE or (sample and step >= _PATIENCE):
+            if len(sample) >= _SAMPLE or (sample and step >= _MOST_BINS):
                 break
         return sample
 
@@ -106,4 +106,4 @@ class SampledRanking(Ranking[Tail]):
 
 
 def _without_top_bit(number: int) -> int:
-    return number - (1 << number.bit_length() - 1)
+    return number - (1 << (number.bit_length() - 1))

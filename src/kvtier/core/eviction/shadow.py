@@ -64,7 +64,8 @@ class Shadow:
         while True:
             del self._chunks[tail.prefix_hash]
             self._used -= tail.size
-            if (parent := tail.parent) is None:
+            parent = tail.parent
+            if parent is None:
                 return
             parent.children -= 1
             if parent.children:

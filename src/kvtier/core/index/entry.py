@@ -43,8 +43,8 @@ class Trust(Struct, frozen=True, gc=False):
 
     mask: int
     until: float
-    confirmed: int  # of those, the ones that it has had since this outage:
-    outage: int
+    confirmed: int  # of those, the ones that it has been seen to have since that outage
+    outage: int  # how many the store had had by then
     refilled: bool = False  # it has lost some lately, and has been given them again
 
 

@@ -21,7 +21,6 @@ class Forest(ABC):
         self.shares = Shares(capacity, ranking, self.idle_seconds)
         self.ranking = ranking
         self.used = 0
-        self.padded = 0  # the same in whole pages
         self.chunks = 0
         self._passed: OrderedDict[Entry, Visit] = OrderedDict()  # until their next use
 
@@ -65,7 +64,6 @@ class Forest(ABC):
     def add(self, entry: Entry, mask: int) -> None:
         """Call after the entry's mask has changed, as for `remove`."""
         self.used += entry.table.sizes[mask]
-        self.padded += entry.table.padded_sizes[mask]
         self.chunks += mask.bit_count()
         self.shares.charge(entry.tenant, self.cost(entry, mask))
         if self.mask(entry) == mask:
@@ -74,7 +72,6 @@ class Forest(ABC):
 
     def remove(self, entry: Entry, mask: int) -> None:
         self.used -= entry.table.sizes[mask]
-        self.padded -= entry.table.padded_sizes[mask]
         self.chunks -= mask.bit_count()
         if not self.mask(entry):
             self._passed.pop(entry, None)

@@ -119,7 +119,7 @@ class Holds:
             entry.reserved = None
             refund += entry.table.sizes[masks[step]]
             if entry.holds is None:
-                self._settle(entry)
+                self._rank_or_prune(entry)
             if entry.ram:
                 if entry is not noted_parent:
                     self._index.last_resort.note(entry)
@@ -176,7 +176,7 @@ class Holds:
                     continue
             elif entry.disk and entry.disk_children:
                 continue
-            self._settle(entry)  # it is a tail, or is empty
+            self._rank_or_prune(entry)  # it is a tail, or is empty
 
     def _unrank(self, entry: Entry) -> None:
         """It has just become held."""
@@ -186,7 +186,7 @@ class Holds:
             index.ram.unrank(entry)
             index.last_resort.note(entry)
 
-    def _settle(self, entry: Entry) -> None:
+    def _rank_or_prune(self, entry: Entry) -> None:
         """It may just have ceased to be held."""
         index = self._index
         if not (entry.ram or entry.disk):

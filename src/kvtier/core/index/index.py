@@ -187,7 +187,8 @@ class Index:
 
     def sweep(self, change: Callable[[Entry], None]) -> Chore:
         """Change every entry as it is now. Gives the chore that has to be run for it."""
-        self.sweeps.append(sweep := Sweep(change))
+        sweep = Sweep(change)
+        self.sweeps.append(sweep)
         return self._run(sweep)
 
     def catch_up(self, entry: Entry) -> None:

@@ -27,6 +27,10 @@ def bits(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
+def count_chunks(masks: Iterable[int]) -> int:
+    return sum(map(int.bit_count, masks))
+
+
 class _Sizes(dict[int, int]):
     """The sum of the sizes of the bits in a mask."""
 

@@ -78,7 +78,7 @@ class Shares:
             self._active[tenant] = None
             self._active.move_to_end(tenant)
 
-    def sort(self) -> None:
+    def sort_by_last_use(self) -> None:
         """Files are recovered in no order."""
         self._active = OrderedDict.fromkeys(sorted(self._active, key=lambda tenant: tenant.seen))
 

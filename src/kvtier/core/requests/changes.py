@@ -9,6 +9,7 @@ from kvtier.core.requests.ticket import Ticket, TicketState
 _GAINS_PER_TICK = 32
 _HOLDS_PER_TICK = 1024  # most are no longer a waiting ticket's
 _HOLDS_PER_SLICE = 20_000
+_HOLDS_PER_ENTRY = 20  # what an entry costs in time beside its holds
 
 
 class Changes(IndexListener):
@@ -65,7 +66,7 @@ class Changes(IndexListener):
             entry, lost = self._due_entries.popitem()
             holds = entry.holds or {}
             (self._losers if lost else self._gainers).update(holds)
-            work += 20 + len(holds)
+            work += _HOLDS_PER_ENTRY + len(holds)
         return bool(self._due_entries)
 
     def take(self) -> tuple[Ticket, bool] | None:

@@ -46,7 +46,7 @@ class Handoffs:
             for entry in hold.entries:  # a decoder elsewhere depends on them, so make sure
                 self._storage.remote.distrust(entry, entry.ram | entry.disk)
 
-    def seal(self, name: str, now: float) -> None:
+    def end_stores(self, name: str, now: float) -> None:
         """The prefiller will store no more."""
         if name in self.leases:
             self._expiries.setdefault(name, now + LEASE_SECONDS)

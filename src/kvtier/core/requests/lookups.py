@@ -3,6 +3,7 @@
 from kvtier.core.effects import Effects
 from kvtier.core.eviction.base import Visit
 from kvtier.core.index.entry import Entry
+from kvtier.core.index.shards import count_chunks
 from kvtier.core.requests.handoffs import Handoffs
 from kvtier.core.requests.match import PrefixMatch
 from kvtier.core.requests.prefetch.planner import Planner
@@ -83,7 +84,7 @@ class Lookups:
         self.unanswered.remove(ticket)
         self.probes.forget(ticket)
         self.end_plan(ticket)
-        self._stats.prefetches["wasted"] += sum(map(int.bit_count, ticket.fetched.values()))
+        self._stats.prefetches["wasted"] += count_chunks(ticket.fetched.values())
         for hold in filter(None, (*ticket.window_holds, ticket.hold)):
             self._storage.holds.release(hold)
         ticket.state, ticket.hold, ticket.window_holds = TicketState.RELEASED, None, []
@@ -140,7 +141,7 @@ class Lookups:
         # A hand-off should be in RAM, so the prefiller stores even what the disk has.
         stored = match.stored(RAM if lookup.offers else DISK)
         if ticket.engine.writes_back and not lookup.offers:
-            stored = self._storage.ram.devices.run(lookup.prefix_hashes, stored, match.hit)
+            stored = self._storage.ram.devices.end_of_run(lookup.prefix_hashes, stored, match.hit)
         result = LookupResult(
             lookup.ticket,
             lookup.attempt,
@@ -185,7 +186,7 @@ class Lookups:
         """The request's first lookup is a use of its prefix, cached or not."""
         lookup, shape, stats = ticket.lookup, match.shape, self._stats
         count = len(match.positions) - 1 if lookup.tail_end else len(match.positions)
-        hashes, per = lookup.prefix_hashes[:count], shape.geometry.chunk_tokens
+        hashes, chunk_tokens = lookup.prefix_hashes[:count], shape.geometry.chunk_tokens
         ticket.visit = self._storage.index.policy.visit(hashes, shape.position_bytes, now)
         used = match.positions[:count]
         if shape.windows:
@@ -196,7 +197,7 @@ class Lookups:
         if not lookup.is_handed_over:
             usable = [] if lookup.bypass else hashes
             stats.sizing.observe(
-                usable, shape.position_bytes, per, lookup.prompt_tokens, ticket.visit
+                usable, shape.position_bytes, chunk_tokens, lookup.prompt_tokens, ticket.visit
             )
             self._storage.ram.devices.observe(usable, match.start, ticket.engine.id)
         differing, others_tokens = stats.note_prompt(lookup, ticket.engine.namespace)

@@ -10,6 +10,7 @@ from kvtier.core.requests.shape import Shape
 from kvtier.core.tiers.storage import Storage
 from kvtier.protocol import ABSENT, DISK, RAM, REMOTE, Lookup
 
+# Tables for `bytes.translate`, which turn each level that is slower than `worst` into a 1.
 _BEYOND = {worst: bytes(level > worst for level in range(256)) for worst in (RAM, DISK, REMOTE)}
 _MOST_SPLITS = 16
 

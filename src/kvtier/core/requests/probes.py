@@ -17,7 +17,7 @@ _HANDOFF_SECONDS = 0.02  # between probes for a hand-off that is still on its wa
 _LEAST_REPEAT_SECONDS = 0.5
 _QUICK_SECONDS = 0.005
 
-Ages = dict[bytes, float]  # of the keys that were found
+Found = dict[bytes, float]  # keys, with their ages
 
 
 class Probes(IndexListener):
@@ -87,7 +87,7 @@ class Probes(IndexListener):
             return None
         when, _, ticket = heapq.heappop(self._repeats)
         if self._repeat_at.get(ticket) != when:
-            return ticket
+            return ticket  # out of date, but it counts towards the slice
         del self._repeat_at[ticket]
         shape = ticket.engine.shape
         if shape is None or ticket.state is not TicketState.WAITING:
@@ -118,7 +118,7 @@ class Probes(IndexListener):
         positions = [match.positions[at] for at in match.absent_positions()]
         rows = [[entry.prefix_hash + shard.id for shard in shape.shards] for entry in positions]
 
-        def answer(found: Ages, now: float) -> None:
+        def answer(found: Found, now: float) -> None:
             self._latest_seconds = now - started
             if ticket.hold is not hold:  # it has started, ended or been looked up anew
                 return
@@ -133,12 +133,12 @@ class Probes(IndexListener):
 
         self._remote.probe(rows, len(shape.full.shards), ticket.tenant.id, started, answer)
 
-    def _was_cut_short(self, rows: list[list[bytes]], found: Ages, seconds: float) -> bool:
+    def _was_cut_short(self, rows: list[list[bytes]], found: Found, seconds: float) -> bool:
         got_further = bool(rows) and found.keys() >= set(rows[0])
         return got_further and seconds >= search_seconds(self._timeout)
 
     def _trust(
-        self, ticket: Ticket, shape: Shape, positions: list[Entry], found: Ages, now: float
+        self, ticket: Ticket, shape: Shape, positions: list[Entry], found: Found, now: float
     ) -> None:
         """What was found is trusted to be there, and is held for the ticket."""
         assert self._remote is not None

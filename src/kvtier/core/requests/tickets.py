@@ -55,7 +55,7 @@ class Tickets:
         if ticket is not None:
             self.lookups.release(ticket)
             if lookup.offers != ticket.lookup.offers:
-                self._seal(ticket.lookup.offers, now)
+                self._end_handoff_stores(ticket.lookup.offers, now)
             ticket.state, ticket.lookup = TicketState.UNANSWERED, lookup
             ticket.asked, ticket.probe_after, ticket.shed = now, 0.0, False
         elif len(tickets) >= MAX_OPEN:
@@ -162,22 +162,21 @@ class Tickets:
         self.count -= 1
         self.lookups.release(ticket)
         lookup, shape = ticket.lookup, ticket.engine.shape
-        self._trails.settle(ticket, lookup.prompt_tokens + close.output_tokens - 1, now)
+        self._trails.end(ticket, lookup.prompt_tokens + close.output_tokens - 1, now)
         if ticket.path_hold is not None:
             self._storage.holds.release(ticket.path_hold)
         self._end_handoff(lookup.awaits)
         if close.completed:
-            self._seal(lookup.offers, now)
+            self._end_handoff_stores(lookup.offers, now)
         else:
             self._end_handoff(lookup.offers)
         if ticket.visit is not None:
             self._storage.index.policy.end(ticket.visit, close.output_tokens, close.stop, now)
         if shape and ticket.trace.tokens and not lookup.is_handed_over:
-            per = shape.geometry.chunk_tokens
-            self._effects.record(ticket.arrived, lookup, per, close.output_tokens, close.stop)
+            self._effects.record(ticket.arrived, lookup, close, shape.geometry.chunk_tokens)
 
-    def _seal(self, name: str, now: float) -> None:
-        self.handoffs.seal(name, now)
+    def _end_handoff_stores(self, name: str, now: float) -> None:
+        self.handoffs.end_stores(name, now)
         self.lookups.unanswered.handoff_changed(name)
 
     def _end_handoff(self, name: str) -> None:

@@ -1,7 +1,7 @@
 """Windows and recurrent state along an output, whose end nobody knows until it comes.
 
 Engines store each chunk of them as they pass it, which holds no device block for long. A trail
-stays in RAM alone, and loses its oldest chunks as it grows. What is left is written down at last.
+stays in RAM alone, and loses its oldest chunks as it grows. What is left at its end goes to disk.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from kvtier.protocol.geometry import OUTPUT_MARGIN
 
 class Trails:
     def __init__(self, storage: Storage) -> None:
-        self.unsettled: dict[Entry, set[Ticket]] = {}  # leaves, and the outputs that need them
+        self.leaves: dict[Entry, set[Ticket]] = {}  # and the outputs that need each
         self._storage = storage
 
     def extend(
@@ -28,16 +28,16 @@ class Trails:
         for entry, key in stored:
             if not key.trail or ticket is None:
                 self._keep(entry, now)  # it is someone's checkpoint
-            elif entry in self.unsettled or not (entry.ram or entry.disk):
-                self.unsettled.setdefault(entry, set()).add(ticket)
+            elif entry in self.leaves or not (entry.ram or entry.disk):
+                self.leaves.setdefault(entry, set()).add(ticket)
                 ticket.trail[entry] = key.trail
             latest = max(latest, key.trail)
         if ticket is not None and ticket.engine.shape is not None and latest:
             passed = self._passed(ticket, latest * ticket.engine.shape.geometry.chunk_tokens)
-            # One that is yet to land would then be written down, so it waits for the next cut.
+            # One that has yet to land would go to disk if it were cut now, so it waits.
             self._cut(ticket, [leaf for leaf in passed if not leaf.is_held])
 
-    def settle(self, ticket: Ticket, end: int, now: float) -> None:
+    def end(self, ticket: Ticket, end: int, now: float) -> None:
         """Its output has ended, with KV for so many tokens."""
         self._cut(ticket, self._passed(ticket, end))
         for leaf in ticket.trail:
@@ -45,7 +45,7 @@ class Trails:
         ticket.trail = {}
 
     def _keep(self, leaf: Entry, now: float) -> None:
-        if self.unsettled.pop(leaf, None):
+        if self.leaves.pop(leaf, None):
             self._storage.index.catch_up(leaf)
             for bit in bits(leaf.ram):
                 self._storage.write_behind(Chunk(leaf, bit), now)
@@ -61,12 +61,12 @@ class Trails:
     def _cut(self, ticket: Ticket, leaves: list[Entry]) -> None:
         for leaf in leaves:
             del ticket.trail[leaf]
-            outputs = self.unsettled.get(leaf)
+            outputs = self.leaves.get(leaf)
             if outputs is None:
                 continue
             outputs.discard(ticket)
             if not outputs:
-                del self.unsettled[leaf]
+                del self.leaves[leaf]
                 self._drop(leaf)
 
     def _drop(self, leaf: Entry) -> None:

@@ -140,9 +140,12 @@ class Watches(IndexListener):
         # A router would lose the place of a chunk that left RAM and came back after its parent.
         if copy := storage.ram.devices.copies.get(prefix_hash):
             places = IN_RAM if copy.engine == watcher.engine else EXPECTED
-        if entry := storage.index.get(prefix_hash):
+        entry = storage.index.get(prefix_hash)
+        if entry is not None:
             storage.index.catch_up(entry)
-        elif not (entry := self._in_remote.get(prefix_hash)):
+        elif prefix_hash in self._in_remote:
+            entry = self._in_remote[prefix_hash]
+        else:
             return places
         wanted, on_disk = watcher.shards[entry.table], entry.disk
         for disk in storage.disks.tiers:

@@ -17,9 +17,11 @@ class Losses:
 
     def note(self, prefix_hash: bytes, reason: Reason) -> None:
         number = int.from_bytes(prefix_hash)
-        self._places[(number >> 64) % _PLACES] = number & _TAG | _REASONS.index(reason) + 1
+        self._places[(number >> 64) % _PLACES] = (number & _TAG) | (_REASONS.index(reason) + 1)
 
     def why(self, prefix_hash: bytes) -> Reason | None:
         number = int.from_bytes(prefix_hash)
         place = self._places[(number >> 64) % _PLACES]
-        return _REASONS[place % 16 - 1] if place and place & _TAG == number & _TAG else None
+        if place and (place & _TAG) == (number & _TAG):
+            return _REASONS[place % 16 - 1]
+        return None

@@ -53,7 +53,8 @@ class Sizing:
         self._chunk_tokens += len(keys) * chunk_tokens
         smaller_missed: Sequence[bytes] = ()
         for size, shadow in self._shadows.items():
-            if not (keys := shadow.sample(keys, chunk_bytes)):
+            keys = shadow.sample(keys, chunk_bytes)
+            if not keys:
                 break
             missed = shadow.serve(keys, chunk_bytes, visit)
             tokens = chunk_tokens * shadow.entry_bytes(chunk_bytes) / chunk_bytes

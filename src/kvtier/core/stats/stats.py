@@ -69,7 +69,9 @@ class Stats(IndexListener):
         earlier, others = self._namespaces.get(key), self._openings.get(lookup.fingerprint, 0)
         _remember(self._namespaces, key, namespace, _REMEMBERED_KEYS)
         _remember(self._openings, lookup.fingerprint, lookup.prompt_tokens, _REMEMBERED_KEYS)
-        return ([], others) if earlier is None else (differing_fields(earlier, namespace), 0)
+        if earlier is None:
+            return [], others
+        return differing_fields(earlier, namespace), 0
 
     def explain(self, request_id: str) -> list[RequestTrace]:
         # vLLM wraps the client's id in a sample's number, a route's name, a part's and a nonce.

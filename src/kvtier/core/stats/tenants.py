@@ -27,13 +27,16 @@ class TenantTotals:
         return self.named[tenant]
 
     def _make_room(self, tenant: Tenant, now: float) -> bool:
-        leaving: Tenant | None = next(iter(self.named))
-        if leaving is not None and leaving.seen > now - _QUIET_SECONDS:
-            small = (each for each in self.named if not self._is_large(each))
-            leaving = next(small, None) if self._is_large(tenant) else None
-        if leaving is not None:
-            del self.named[leaving]
-        return leaving is not None
+        quietest = next(iter(self.named))
+        if quietest.seen <= now - _QUIET_SECONDS:
+            del self.named[quietest]
+            return True
+        if self._is_large(tenant):
+            for other in self.named:
+                if not self._is_large(other):
+                    del self.named[other]
+                    return True
+        return False
 
     def _is_large(self, tenant: Tenant) -> bool:
         forests = self._index.ram, self._index.disk

@@ -16,7 +16,9 @@ class Ages:
         self.cutoff = -math.inf  # what was stored before this has gone
 
     def sweep_is_due(self, unix_time: float) -> bool:
-        self.unix_time, self.began = unix_time, min(self.began or unix_time, unix_time)
+        self.unix_time = unix_time
+        if not self.began or unix_time < self.began:  # the clock may be set back
+            self.began = unix_time
         if self.limit is None or unix_time - self.limit < self.cutoff:
             return False
         self.cutoff = unix_time - self.limit + self.limit / SWEEPS_PER_LIMIT
@@ -25,7 +27,7 @@ class Ages:
     def is_too_old(self, entry: Entry) -> bool:
         return entry.stored < self.cutoff
 
-    def date(self, entry: Entry, stored: float) -> None:
+    def note_stored(self, entry: Entry, stored: float) -> None:
         """Call before it gets a chunk that was stored then."""
         if self.limit is not None:
             has_chunks = entry.ram or entry.disk or (entry.remote and entry.remote.mask)

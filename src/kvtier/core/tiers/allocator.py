@@ -55,7 +55,8 @@ class Allocator:
 
     def take_dirty(self, most: int) -> range | None:
         """The next free bytes to scrub. The caller zeroes them."""
-        self.must_scrub &= bool(self._dirty)
+        if not self._dirty:
+            self.must_scrub = False
         if not self.must_scrub:
             return None
         start, dirty = self._dirty.popitem()

@@ -9,11 +9,11 @@ from kvtier.core.index.entry import Entry
 from kvtier.core.index.index import Index
 
 _MOST_TRIED = 64
-_MOST_ASTRAY = 0.1
+_MOST_ELSEWHERE = 0.1
 _REMEMBERED_LOOKUPS = 200
 
 
-class Copy(NamedTuple):
+class DeviceCopy(NamedTuple):
     engine: str
     visit: Visit  # its entry may be gone by the time that it is written back
     stored: float = 0.0  # likewise
@@ -21,12 +21,13 @@ class Copy(NamedTuple):
 
 class Devices:
     def __init__(self, index: Index) -> None:
-        self.copies: dict[bytes, Copy] = {}  # by prefix hash
+        self.copies: dict[bytes, DeviceCopy] = {}  # by prefix hash
         self._index = index
         self._duplicates: OrderedDict[Entry, None] = OrderedDict()  # the latest to come last
-        self._at_home = self._astray = 0.0  # positions that lookups lately wanted from devices
+        # Positions of recent lookups: those that only another engine's device had, and the rest.
+        self._elsewhere = self._local = 0.0
 
-    def add(self, prefix_hashes: Iterable[bytes], copy: Copy) -> None:
+    def add(self, prefix_hashes: Iterable[bytes], copy: DeviceCopy) -> None:
         for prefix_hash in prefix_hashes:
             entry, earlier = self._index.get(prefix_hash), self.copies.get(prefix_hash, copy)
             stored = entry.stored if entry is not None and entry.ram else earlier.stored
@@ -46,17 +47,17 @@ class Devices:
             if entry is None or not entry.ram:
                 lost.append(prefix_hash)
             else:
-                self.spare(entry)
+                self.unmark_duplicate(entry)
         return lost
 
     def clear(self) -> None:
         self.copies, self._duplicates = {}, OrderedDict()
 
-    def spare(self, entry: Entry) -> None:
+    def unmark_duplicate(self, entry: Entry) -> None:
         """RAM's copy is about to be the only one, or has gone."""
         self._duplicates.pop(entry, None)
 
-    def run(self, prefix_hashes: Sequence[bytes], start: int, stop: int) -> int:
+    def end_of_run(self, prefix_hashes: Sequence[bytes], start: int, stop: int) -> int:
         """Where the positions that devices hold end, going on from `start`."""
         while start < stop and prefix_hashes[start] in self.copies:
             start += 1
@@ -66,15 +67,17 @@ class Devices:
         """A request that comes to another engine than its last turn did needs RAM's copy."""
         if not self.copies:
             return
-        end = self.run(prefix_hashes, on_device, len(prefix_hashes))
-        is_astray = end > on_device and self.copies[prefix_hashes[end - 1]].engine != engine
+        end = self.end_of_run(prefix_hashes, on_device, len(prefix_hashes))
+        local, elsewhere = len(prefix_hashes), 0
+        if end > on_device and self.copies[prefix_hashes[end - 1]].engine != engine:
+            local, elsewhere = on_device, end - on_device
         kept = 1 - 1 / _REMEMBERED_LOOKUPS
-        self._at_home = self._at_home * kept + (on_device if is_astray else len(prefix_hashes))
-        self._astray = self._astray * kept + (end - on_device if is_astray else 0)
+        self._local = self._local * kept + local
+        self._elsewhere = self._elsewhere * kept + elsewhere
 
     def victim(self, visit: Visit, evictable: Callable[[Entry], bool]) -> Entry | None:
         """The one that the device will keep the longest. No request takes from its own prefix."""
-        if self._astray > _MOST_ASTRAY * self._at_home:
+        if self._elsewhere > _MOST_ELSEWHERE * self._local:
             return None
         for _ in range(min(len(self._duplicates), _MOST_TRIED)):
             entry = next(reversed(self._duplicates))

@@ -10,7 +10,7 @@ from kvtier.core.index.listener import Reason
 from kvtier.core.index.shards import bits
 from kvtier.core.tiers.breaker import Breaker
 from kvtier.core.tiers.deletions import Deletions
-from kvtier.core.tiers.lower import LowerTier, Parts, reason_for
+from kvtier.core.tiers.lower import LowerTier, TierContext, reason_for
 from kvtier.core.tiers.ops import (
     Check,
     ChunkRef,
@@ -58,14 +58,14 @@ class DiskTier(LowerTier):
     write_depth = 3
     reserve_seconds = 2.0
 
-    def __init__(self, number: int, parts: Parts, owner: DiskOwner) -> None:
-        super().__init__(number, parts)
+    def __init__(self, number: int, context: TierContext, owner: DiskOwner) -> None:
+        super().__init__(number, context)
         self.state = DiskState.SCANNING
         self.file = File(number)  # shared by all that have the usual name
         self.unindexed: list[StoredChunk] = []
         self.deletions = Deletions()
         self.suspects = Suspects()
-        self.must_purge = True  # an earlier server may have been killed during a clear
+        self._must_purge = True  # an earlier server may have been killed during a clear
         self.failed_clears = 0
         self.bytes_at_start = 0  # that its first scan has found
         self.is_first_scan = True
@@ -83,6 +83,10 @@ class DiskTier(LowerTier):
     @property
     def recovering(self) -> bool:
         return self.state is DiskState.SCANNING and self.readable and not self._is_stuck
+
+    @property
+    def is_purging(self) -> bool:
+        return self._must_purge or self.is_running(Purge)
 
     @property
     def _is_stuck(self) -> bool:
@@ -143,7 +147,7 @@ class DiskTier(LowerTier):
                 self.suspects.remove(Chunk(entry, bit))
 
     def _start_over(self, state: DiskState) -> None:
-        for op in (*self.running, *self.overdue):
+        for op in self.ops:
             if isinstance(op, Scan | Wipe):
                 op.void = True
         self.state, self._cursor, self.unindexed = state, 0, []
@@ -159,8 +163,8 @@ class DiskTier(LowerTier):
             elif self.state is DiskState.WIPING:
                 if not self.is_running(Wipe):
                     self._start(Wipe(tier=self.number, started=now))
-            elif self.must_purge and not self.is_running(Purge):
-                self.must_purge = False
+            elif self._must_purge and not self.is_running(Purge):
+                self._must_purge = False
                 self._start(Purge(tier=self.number, started=now))
         if self.queue and self.state is DiskState.READY and self.takes_writes(now):
             self._start_writes(now)
@@ -171,7 +175,7 @@ class DiskTier(LowerTier):
         if self._cursor is None:
             if not self.unindexed:
                 self.state, self.is_first_scan = DiskState.READY, False
-                self._index.disk.shares.sort()
+                self._index.disk.shares.sort_by_last_use()
         elif len(self.unindexed) < _MOST_UNINDEXED and not self.is_running(Scan):
             self._start(Scan(self._cursor, tier=self.number, started=now))
 
@@ -239,11 +243,12 @@ class DiskTier(LowerTier):
 
     def _finish_upkeep(self, op: Scan | Wipe | Purge, now: float) -> None:
         if op.outcome is not Outcome.OK:
-            self.must_purge |= isinstance(op, Purge)
+            if isinstance(op, Purge):
+                self._must_purge = True
             if not op.void:
                 self._upkeep.fail(now)
-            if not (op.void or isinstance(op, Scan) or op.outcome is Outcome.LOST):
-                self.failed_clears += 1
+                if isinstance(op, Wipe | Purge) and op.outcome is not Outcome.LOST:
+                    self.failed_clears += 1
             return
         if op.void or isinstance(op, Purge):
             return
@@ -252,13 +257,14 @@ class DiskTier(LowerTier):
             self._cursor = op.cursor
             self.unindexed += op.found
         else:
-            self.state, self.must_purge = DiskState.READY, True
+            self.state, self._must_purge = DiskState.READY, True
             self.write_health = Breaker()  # if it was full, there is room now
 
     def _timed_out(self, op: Op, now: float) -> None:
-        if isinstance(op, Read) and not op.void:
-            self.suspects.add(chunk_of(op.pin), now, hangs=True)
-        self._stalled |= isinstance(op, Read)
+        if isinstance(op, Read):
+            self._stalled = True
+            if not op.void:
+                self.suspects.add(chunk_of(op.pin), now, hangs=True)
 
     def _lose(self, now: float) -> None:
         """Its files are forgotten, not deleted. A scan finds them again if they come back."""

@@ -6,12 +6,12 @@ from kvtier.core.chores import Chores
 from kvtier.core.config import Config, Limits
 from kvtier.core.index.entry import Chunk, Entry
 from kvtier.core.index.listener import Reason
-from kvtier.core.index.pages import PAGE_BYTES, file_bytes
+from kvtier.core.index.pages import file_bytes
 from kvtier.core.index.shards import bits
 from kvtier.core.index.shares import Filter
 from kvtier.core.index.tenants import Tenant
 from kvtier.core.tiers.disk import DiskTier
-from kvtier.core.tiers.lower import Parts
+from kvtier.core.tiers.lower import TierContext
 from kvtier.core.tiers.ops import Outcome, Write
 from kvtier.core.tiers.placement import PLACEMENTS
 from kvtier.core.tiers.ram import chunk_of
@@ -25,24 +25,24 @@ _MOST_UNDELETED = 4096
 
 
 class Disks:
-    def __init__(self, config: Config, parts: Parts, chores: Chores, now: float) -> None:
-        self.tiers = [DiskTier(number, parts, self) for number in range(config.disks)]
+    def __init__(self, config: Config, context: TierContext, chores: Chores, now: float) -> None:
+        self.tiers = [DiskTier(number, context, self) for number in range(config.disks)]
         self.evictions = 0
         self._limits: Limits = config
         self._writing_bytes = 0
-        self._index = parts.index
+        self._index = context.index
         self._chores = chores
         self._placement = PLACEMENTS[config.disk_placement]()
-        self._recovery = Recovery(parts.index, parts.ages)
+        self._recovery = Recovery(context.index, context.ages)
         self._budget: WriteBudget | None = None
-        self._room = (0, 0.0)  # what the file system had room for when it filled, and until when
+        self._full_at_bytes = 0  # what the file system had room for when it filled
+        self._full_until = 0.0
         self.set_limits(config, now)
 
     @property
     def used(self) -> int:
         """The files with their headers, and those being written."""
-        forest = self._index.disk
-        return forest.padded + forest.chunks * PAGE_BYTES + self._writing_bytes
+        return self._index.disk.shares.total + self._writing_bytes
 
     @property
     def recovering(self) -> bool:
@@ -57,7 +57,7 @@ class Disks:
     def set_limits(self, limits: Limits, now: float) -> None:
         self._limits = limits
         self._index.disk.shares.set_limits(self._capacity, limits.disk_quotas)
-        self._room = (0, 0.0)
+        self._full_until = 0.0
         if not limits.disk_write_budget:
             self._budget = None
         elif self._budget is None:
@@ -100,18 +100,19 @@ class Disks:
 
     def book_room(self, chunk: Chunk, now: float) -> bool:
         """If this gives True, the chunk's file is counted until its write has ended."""
-        size, (room, until) = file_bytes(chunk.shard.size), self._room
-        quota = room if now < until and room >= size else self._index.disk.capacity
         visit, tenant, forest = chunk.entry.visit, chunk.entry.tenant, self._index.disk
+        size, quota = file_bytes(chunk.shard.size), forest.capacity
+        if now < self._full_until and size <= self._full_at_bytes:
+            quota = self._full_at_bytes
 
-        def is_anothers(tail: Entry) -> bool:
+        def is_of_another_request(tail: Entry) -> bool:
             return tail.visit is not visit
 
-        if not self._make_room_for_tenant(tenant, size, now, is_anothers):
+        if not self._make_room_for_tenant(tenant, size, now, is_of_another_request):
             return False
         # Past the quota by more than a write could cause, it is trimmed in slices instead.
         while self.used <= forest.capacity and size <= quota < self.used + size:
-            victim = forest.victim(now, tenant, is_anothers, may_pass=False)
+            victim = forest.victim(now, tenant, is_of_another_request, may_pass=False)
             if victim is None:
                 break
             self._evict(victim)
@@ -130,7 +131,8 @@ class Disks:
                 disk.deletions.voided.add(ref.key)
         elif op.outcome is Outcome.OK:
             if chunk.on_disk:  # the file that it replaces could not be read, or had no tenant
-                self.drop(chunk.entry, chunk.bit, Reason.LATE, not disk.is_indexed(ref, chunk))
+                is_overwritten = disk.is_indexed(ref, chunk)
+                self.drop(chunk.entry, chunk.bit, Reason.LATE, delete=not is_overwritten)
             file = disk.file_for(chunk, ref.parent, ref.tenant)
             self._index.add_to_disk(chunk.entry, chunk.bit, file)
         else:
@@ -141,12 +143,13 @@ class Disks:
     def drop(self, entry: Entry, mask: int, reason: Reason, delete: bool = True) -> None:
         if not mask:
             return
-        for bit in bits(mask) if delete else ():
-            disk = self.tiers[entry.file(bit).disk]
-            ref = disk.ref(Chunk(entry, bit))
-            disk.deletions.add(ref)
-            if ref.tenant != entry.tenant.id:
-                disk.deletions.voided.add(ref.key)
+        if delete:
+            for bit in bits(mask):
+                disk = self.tiers[entry.file(bit).disk]
+                ref = disk.ref(Chunk(entry, bit))
+                disk.deletions.add(ref)
+                if ref.tenant != entry.tenant.id:
+                    disk.deletions.voided.add(ref.key)
         self._index.remove_from_disk(entry, mask, reason)
 
     def forget(self, disk: DiskTier) -> None:
@@ -229,7 +232,7 @@ class Disks:
         disk.write_health.fail(now)
         if outcome is Outcome.FULL and len(self.tiers) == 1:
             # The file system is smaller than the quota: recycle the room that we have.
-            self._room = (self.used, now + _FULL_SECONDS)
+            self._full_at_bytes, self._full_until = self.used, now + _FULL_SECONDS
         elif outcome is Outcome.FULL:
             # Only a few are looked at: this disk may have no tail at all.
             tries = itertools.count()

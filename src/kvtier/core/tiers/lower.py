@@ -37,7 +37,7 @@ def search_seconds(timeout: float) -> float:
 
 
 @dataclass(frozen=True)
-class Parts:
+class TierContext:
     """What a lower tier works with."""
 
     index: Index
@@ -56,7 +56,7 @@ class LowerTier(IndexListener, ABC):
     write_depth: int
     reserve_seconds: float
 
-    def __init__(self, number: int, parts: Parts) -> None:
+    def __init__(self, number: int, context: TierContext) -> None:
         self.number = number
         self.health = Breaker()
         self.write_health = Breaker()  # a tier that refuses writes may still be read
@@ -64,17 +64,17 @@ class LowerTier(IndexListener, ABC):
         self.writes = Meter()
         self.errors = dict.fromkeys(_ERROR_KINDS, 0)
         self.shed = {"lookup": 0, "write": 0}  # wanted, and never started
-        self.queue = WriteQueue(parts.holds, self.reserve_seconds)
+        self.queue = WriteQueue(context.holds, self.reserve_seconds)
         self.writing: set[Chunk] = set()
         # In the order that they started, so that a simulation can be repeated.
         self.running: dict[Op, None] = {}
         self.overdue: dict[Op, None] = {}
-        self._index = parts.index
-        self._holds = parts.holds
-        self._ram = parts.ram
-        self._ages = parts.ages
-        self._effects = parts.effects
-        self._timeout = parts.timeout
+        self._index = context.index
+        self._holds = context.holds
+        self._ram = context.ram
+        self._ages = context.ages
+        self._effects = context.effects
+        self._timeout = context.timeout
         self._index.listen(self)
         self._told_readable = True
 
@@ -93,6 +93,11 @@ class LowerTier(IndexListener, ABC):
 
     @abstractmethod
     def _timed_out(self, op: Op, now: float) -> None: ...
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        """All that have not ended."""
+        return (*self.running, *self.overdue)
 
     @property
     def hung(self) -> bool:
@@ -128,7 +133,7 @@ class LowerTier(IndexListener, ABC):
         return chunk in self.queue or chunk in self.writing
 
     def is_running(self, kind: type[Op]) -> bool:
-        return any(type(op) is kind for op in (*self.running, *self.overdue))
+        return any(type(op) is kind for op in self.ops)
 
     def read(self, chunk: Chunk, now: float, only_to_measure: bool = False) -> bool:
         """Start a read. False if RAM has no room for it now."""
@@ -162,14 +167,14 @@ class LowerTier(IndexListener, ABC):
         return self.queue.expire(now)
 
     def finish(self, op: Op, now: float) -> None:
+        succeeded = op.outcome is Outcome.OK
         if op in self.overdue:
             del self.overdue[op]
         else:
             del self.running[op]
-            self._stop_meter(op, now, op.outcome is Outcome.OK)
-            if op.outcome is not Outcome.OK:
+            self._stop_meter(op, now, succeeded)
+            if not succeeded:
                 self.errors["error" if op.outcome is Outcome.LOST else op.outcome.value] += 1
-        succeeded = op.outcome is Outcome.OK
         if isinstance(op, Check) and succeeded:
             self.health.close()
         elif isinstance(op, Check):
@@ -245,7 +250,7 @@ class LowerTier(IndexListener, ABC):
 
 
 def reason_for(outcome: Outcome) -> Reason:
-    """Why a chunk missed, whose read ended so."""
+    """Why a chunk counts as missed when its read ends so."""
     return _READ_FAILURES.get(outcome, Reason.LATE)
 
 

@@ -15,7 +15,6 @@ class Outcome(Enum):
     FULL = "full"
     REFUSED = "refused"  # by a remote store that works otherwise
     ERROR = "error"
-    TIMEOUT = "timeout"
     LOST = "lost"  # the place that held all the tier's chunks has gone
 
 

@@ -92,12 +92,13 @@ class Ram:
         return self._holds.pin(owner, chunk, chunk.entry.slot(chunk.bit))
 
     def drop(self, entry: Entry, mask: int, reason: Reason) -> None:
-        for slot in self._index.remove_from_ram(entry, mask, reason) if mask else ():
-            slot.state = SlotState.DROPPED
-            if not slot.pins:
-                self.allocator.free(slot)
+        if mask:
+            for slot in self._index.remove_from_ram(entry, mask, reason):
+                slot.state = SlotState.DROPPED
+                if not slot.pins:
+                    self.allocator.free(slot)
         if not entry.ram:
-            self.devices.spare(entry)
+            self.devices.unmark_duplicate(entry)
 
     def advance(self, now: float) -> bool:
         """Trim tenants to their quotas, and scrub. True if there is more to do at once."""

@@ -67,7 +67,7 @@ class Recovery:
             if not disk.is_indexed(ref, chunk):  # it is on another disk, or under another name
                 disk.deletions.add(ref)
             return None
-        self._ages.date(entry, stored)
+        self._ages.note_stored(entry, stored)
         index.add_to_disk(entry, bit, disk.file_for(chunk, file.parent, file.tenant))
         return chunk
 

@@ -1,6 +1,6 @@
 """A store that others write to as well: it is asked what it has, and trusted for a while."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from kvtier.core.index.entry import Chunk, Entry, Trust
 from kvtier.core.index.listener import Reason
 from kvtier.core.index.shards import bits
 from kvtier.core.tiers.ages import SWEEPS_PER_LIMIT
-from kvtier.core.tiers.lower import LowerTier, Parts
+from kvtier.core.tiers.lower import LowerTier, TierContext
 from kvtier.core.tiers.ops import Check, ChunkRef, Op, Outcome, Probe, Read, Renew, Write
 from kvtier.core.tiers.ram import chunk_of
 from kvtier.core.tiers.renewals import Renewals, known
@@ -33,14 +33,13 @@ class RemoteTier(LowerTier):
     write_depth = 2
     reserve_seconds = 0.0
 
-    def __init__(self, number: int, parts: Parts, ttl: float, small_reads: int) -> None:
-        super().__init__(number, parts)
+    def __init__(self, number: int, context: TierContext, ttl: float, small_reads: int) -> None:
+        super().__init__(number, context)
         self._small_reads = small_reads
         self._trust_seconds = min(ttl / 2, _TRUST_SECONDS)
-        if parts.ages.limit is not None:  # what a write found there may be near its end
-            self._trust_seconds = min(
-                self._trust_seconds, max(1.0, parts.ages.limit / SWEEPS_PER_LIMIT)
-            )
+        if context.ages.limit is not None:  # what a write found there may be near its end
+            sweep_seconds = max(1.0, context.ages.limit / SWEEPS_PER_LIMIT)
+            self._trust_seconds = min(self._trust_seconds, sweep_seconds)
         self.renewals = Renewals()
         self._renewing: dict[Chunk, bool] = {}  # and whether a request has used it
         self._askers: dict[Probe, Answer] = {}
@@ -56,8 +55,10 @@ class RemoteTier(LowerTier):
 
     @property
     def has_room_to_read(self) -> bool:
-        if not self.read_depth <= self.reads.running < self._small_reads:
-            return self.reads.running < self.read_depth
+        if self.reads.running < self.read_depth:
+            return True
+        if self.reads.running >= self._small_reads:
+            return False
         return sum(op.ref.size for op in self.running if isinstance(op, Read)) < _SMALL_READS_BYTES
 
     def has(self, entry: Entry, now: float) -> int:
@@ -83,7 +84,7 @@ class RemoteTier(LowerTier):
         stored = self._ages.unix_time - age
         if stored >= self._ages.cutoff:
             self._index.catch_up(entry)
-            self._ages.date(entry, stored)
+            self._ages.note_stored(entry, stored)
             self.trust(entry, mask, now)
 
     def trust(self, entry: Entry, mask: int, now: float) -> None:
@@ -118,7 +119,8 @@ class RemoteTier(LowerTier):
 
     def advance(self, now: float) -> bool:
         more = super().advance(now)
-        self._refuses_writes &= bool(self.queue)
+        if not self.queue:
+            self._refuses_writes = False
         if self.health.is_open or self._refuses_writes:  # they are queued again at their next use
             for _ in range(min(len(self.queue), _DROPPED_PER_CALL)):
                 self.queue.remove(self.queue.first())
@@ -144,7 +146,8 @@ class RemoteTier(LowerTier):
         for position, was_used in self.renewals.next_batch(now).items():
             entries = filter(None, (position, position.windows))
             chunks = [Chunk(entry, bit) for entry in entries for bit in bits(known(entry))]
-            if chunks := [chunk for chunk in chunks if not self.will_have(chunk)]:
+            chunks = [chunk for chunk in chunks if not self.will_have(chunk)]
+            if chunks:
                 self._renewing |= dict.fromkeys(chunks, was_used)
                 rows.append([self.ref(chunk, 0) for chunk in chunks])
         if rows:
@@ -153,8 +156,10 @@ class RemoteTier(LowerTier):
     def _finish_renewal(self, op: Renew, now: float) -> None:
         """Only a use refills the store. If a write did too, a full store would never rest."""
         renewed, self._renewing = self._renewing, {}
-        lost: Counter[tuple[Entry, bool]] = Counter()
-        for chunk, was_used in renewed.items() if op.missing and not op.void else ():
+        if op.void or not op.missing:
+            return
+        lost: defaultdict[tuple[Entry, bool], int] = defaultdict(int)  # masks
+        for chunk, was_used in renewed.items():
             if chunk.key in op.missing:
                 lost[chunk.entry, was_used] |= chunk.bit
         for (entry, was_used), mask in lost.items():

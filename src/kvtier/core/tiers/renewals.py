@@ -32,7 +32,8 @@ class Renewals:
         if position.parent is not None and position.parent in self._tails:
             was_used |= self._tails.pop(position.parent).was_used
         if position in self._tails:
-            due, was_used = self._tails[position].due, was_used or self._tails[position].was_used
+            due = self._tails[position].due
+            was_used |= self._tails[position].was_used
         self._tails[position] = _Turn(due, was_used)
         if len(self._tails) > _MOST_TAILS:
             self._tails.popitem(last=False)

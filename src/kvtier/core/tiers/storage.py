@@ -15,7 +15,7 @@ from kvtier.core.index.tenants import Tenant
 from kvtier.core.tiers.ages import Ages
 from kvtier.core.tiers.allocator import Allocator
 from kvtier.core.tiers.disks import Disks
-from kvtier.core.tiers.lower import LowerTier, Parts, pins_of
+from kvtier.core.tiers.lower import LowerTier, TierContext, pins_of
 from kvtier.core.tiers.ops import Op, Outcome, Probe, Read
 from kvtier.core.tiers.ram import Ram, chunk_of, slot_of
 from kvtier.core.tiers.remote import RemoteTier
@@ -30,13 +30,13 @@ class Storage:
         self.ram = Ram(self.index, self.holds, allocator, effects, self._is_written)
         self.ages = Ages(config.max_age)
         self.index.ram.shares.set_limits(config.pool_bytes, config.ram_quotas)
-        parts = Parts(self.index, self.holds, self.ram, self.ages, effects, config.timeout)
-        self.disks = Disks(config, parts, chores, now)
+        context = TierContext(self.index, self.holds, self.ram, self.ages, effects, config.timeout)
+        self.disks = Disks(config, context, chores, now)
         self.lower: list[LowerTier] = [*self.disks.tiers]  # nearest first
         self.remote = None
         if config.remote_ttl:
             self.remote = RemoteTier(
-                len(self.lower), parts, config.remote_ttl, config.remote_small_reads
+                len(self.lower), context, config.remote_ttl, config.remote_small_reads
             )
             self.lower.append(self.remote)
         self._chores = chores
@@ -130,7 +130,7 @@ class Storage:
         """Forget what these tiers hold, and void the I/O that would bring any of it back."""
         levels = {TIERS.index(name) for name in names}
         for tier in self.lower:
-            for op in (*tier.running, *tier.overdue):
+            for op in tier.ops:
                 if tier.level in levels or (RAM in levels and isinstance(op, Read)):
                     tier.void(op, Reason.CLEARED)
         if DISK in levels:
@@ -152,17 +152,17 @@ class Storage:
                     op.void = True
         self._remove(lambda entry: entry.tenant is tenant, Reason.CLEARED)
 
-    def _remove(self, is_doomed: Callable[[Entry], bool], reason: Reason) -> None:
+    def _remove(self, must_go: Callable[[Entry], bool], reason: Reason) -> None:
         """As a clear does, but of some entries. Their files are deleted and their slots zeroed."""
         for tier in self.lower:
-            for op in (*tier.running, *tier.overdue):
-                if any(is_doomed(pin.entries[0]) for pin in pins_of(op)):
+            for op in tier.ops:
+                if any(must_go(pin.entries[0]) for pin in pins_of(op)):
                     tier.void(op, reason)
                     if isinstance(op, Read):
                         slot_of(op.pin).must_scrub = True
 
         def remove_entry(entry: Entry) -> None:
-            if is_doomed(entry):
+            if must_go(entry):
                 for slot in entry.slots:
                     slot.must_scrub = True
                 self._drop(entry, (RAM, DISK, REMOTE), reason, delete=True)

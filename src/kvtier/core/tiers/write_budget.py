@@ -3,7 +3,7 @@
 from collections import deque
 
 _DAY = 86_400.0
-_LEDGER_STEP = 60.0  # writes are booked by the minute
+_MINUTE = 60.0
 _DEMAND_HALF_LIFE = _DAY / 12
 _GRADES = 200
 
@@ -19,10 +19,10 @@ class WriteBudget:
         self._budget = bytes_per_day
         self._credit = bytes_per_day / 8
         self._credited_at = now
-        self._offered = [0.0] * _GRADES  # recent bytes, by worth
+        self._demand = [0.0] * _GRADES  # recent bytes, by worth
         self._faded_at = now
-        self._ledger: deque[tuple[float, int]] = deque()  # when a minute expires, and its bytes
-        self._spent = 0  # the ledger's sum
+        self._minutes: deque[tuple[float, int]] = deque()  # when each expires, and its bytes
+        self._spent = 0  # in those minutes
 
     def resize(self, bytes_per_day: int, now: float) -> None:
         """What has been written in the last day still counts."""
@@ -34,8 +34,8 @@ class WriteBudget:
     def admit(self, size: int, worth: float, now: float) -> bool:
         self._advance(now)
         grade = min(max(int(worth * _GRADES), 0), _GRADES - 1)
-        self._offered[grade] += size
-        worthier = sum(self._offered[grade + 1 :])
+        self._demand[grade] += size
+        worthier = sum(self._demand[grade + 1 :])
         # One chunk may overdraw the credit, or a budget of a few chunks would admit none.
         if worthier >= self._credit or worthier + size > self._budget - self._spent:
             return False
@@ -46,17 +46,17 @@ class WriteBudget:
         if now > self._credited_at:
             earned = self._budget * (now - self._credited_at) / _DAY
             self._credit, self._credited_at = min(self._credit + earned, self._budget / 2), now
-        if now - self._faded_at >= _LEDGER_STEP:
+        if now - self._faded_at >= _MINUTE:
             fade = 0.5 ** ((now - self._faded_at) / _DEMAND_HALF_LIFE)
-            self._offered, self._faded_at = [size * fade for size in self._offered], now
-        while self._ledger and self._ledger[0][0] < now:
-            self._spent -= self._ledger.popleft()[1]
+            self._demand, self._faded_at = [size * fade for size in self._demand], now
+        while self._minutes and self._minutes[0][0] < now:
+            self._spent -= self._minutes.popleft()[1]
 
     def _book(self, size: int, now: float) -> None:
         self._credit -= size
         self._spent += size
-        if self._ledger and self._ledger[-1][0] >= now + _DAY:
-            expiry, booked = self._ledger.pop()
-            self._ledger.append((expiry, booked + size))
+        if self._minutes and self._minutes[-1][0] >= now + _DAY:
+            expiry, booked = self._minutes.pop()
+            self._minutes.append((expiry, booked + size))
         else:
-            self._ledger.append((now + _DAY + _LEDGER_STEP, size))
+            self._minutes.append((now + _DAY + _MINUTE, size))

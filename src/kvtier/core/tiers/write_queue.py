@@ -46,8 +46,9 @@ class WriteQueue:
             self._holds.release(hold)
 
     def remove_all(self, entry: Entry, mask: int) -> None:
-        for bit in bits(mask) if self._since else ():
-            self.remove(Chunk(entry, bit))
+        if self._since:
+            for bit in bits(mask):
+                self.remove(Chunk(entry, bit))
 
     def expire(self, now: float) -> bool:
         """True if there may be more to do."""

@@ -29,7 +29,7 @@ class Retention:
 
 
 @dataclass
-class _Account:
+class _TenantRetentions:
     named: OrderedDict[str, Retention] = field(default_factory=OrderedDict)  # oldest first
     held: OrderedDict[Retention, None] = field(default_factory=OrderedDict)
     size: int = 0
@@ -39,14 +39,14 @@ class Retentions:
     """Past a budget the oldest are no longer kept, but their names still serve to warm them."""
 
     def __init__(self, storage: Storage, stats: Stats, quotas: Quotas) -> None:
-        self.accounts: dict[Tenant, _Account] = {}
+        self.accounts: dict[Tenant, _TenantRetentions] = {}
         self.quotas = quotas
+        self.size = 0  # of all that is held
         self._storage = storage
         self._stats = stats
-        self.size = 0  # of all that is held
         self._positions = 0
         self._all: OrderedDict[tuple[Tenant, str], Retention] = OrderedDict()
-        self._held: OrderedDict[Retention, _Account] = OrderedDict()  # oldest first
+        self._held: OrderedDict[Retention, _TenantRetentions] = OrderedDict()  # oldest first
 
     def get(self, tenant: Tenant, name: str) -> Retention | None:
         return self._all.get((tenant, name))
@@ -60,7 +60,7 @@ class Retentions:
         until = max(now + hint.seconds, earlier.until if earlier else now)
         self.release(tenant, hint.name)
         retention = Retention(engine, hint.prefix_hashes, until)
-        account = self.accounts.setdefault(tenant, _Account())
+        account = self.accounts.setdefault(tenant, _TenantRetentions())
         account.named[hint.name] = self._all[tenant, hint.name] = retention
         self._positions += _positions_of(retention)
         self._hold(tenant, retention, engine.shape, now)
@@ -81,7 +81,7 @@ class Retentions:
         return True
 
     def release_all(self, tenant: Tenant) -> None:
-        for name in list(self.accounts.get(tenant, _Account()).named):
+        for name in list(self.accounts.get(tenant, _TenantRetentions()).named):
             self.release(tenant, name)
 
     def fit(self, tenant: Tenant) -> None:
@@ -127,15 +127,16 @@ class Retentions:
         leaves = [shape.windows_of(positions[at]) for at in windows]
         retention.hold, retention.size = self._storage.holds.keep(self, positions + leaves), size
         account = self.accounts[tenant]
-        account.held[retention], self._held[retention] = None, account
+        account.held[retention] = None
+        self._held[retention] = account
         account.size += size
         self.size += size
 
-    def _cut_short(self, account: _Account) -> None:
+    def _cut_short(self, account: _TenantRetentions) -> None:
         self._let_go(account, next(iter(account.held)))
         self._stats.hints["cut_short"] += 1
 
-    def _let_go(self, account: _Account, retention: Retention) -> None:
+    def _let_go(self, account: _TenantRetentions, retention: Retention) -> None:
         if retention.hold is not None:
             self._storage.holds.release(retention.hold)
             del account.held[retention], self._held[retention]

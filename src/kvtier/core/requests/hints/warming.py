@@ -1,6 +1,7 @@
 """Reads a named prefix into RAM before its request comes, as a ticket that no engine waits for."""
 
 from kvtier.core.eviction.base import Visit
+from kvtier.core.index.shards import count_chunks
 from kvtier.core.index.tenants import Tenant
 from kvtier.core.requests.engine import Engine
 from kvtier.core.requests.hints.retention import Retentions
@@ -54,8 +55,10 @@ class Warming:
 
     def _begin(self, asker: Engine, tenant: Tenant, name: str, now: float) -> None:
         retention = self._retentions.get(tenant, name)
-        engine = retention.engine if retention and retention.engine.shape else asker  # a restart
-        if retention is None or engine.shape is None:
+        if retention is None:
+            return
+        engine = retention.engine if retention.engine.shape else asker  # it may have restarted
+        if engine.shape is None:
             return
         lookup = Lookup(0, retention.prefix_hashes, tenant=tenant.id)
         order = self._planner.order(Urgency.EXPECTED)
@@ -67,7 +70,7 @@ class Warming:
     def _end(self, ticket: Ticket) -> None:
         self.running.remove(ticket)
         self._lookups.end_plan(ticket)
-        self._stats.promoted += sum(map(int.bit_count, ticket.fetched.values()))
+        self._stats.promoted += count_chunks(ticket.fetched.values())
         for entry in ticket.fetched:
             entry.visit = ticket.visit or entry.visit  # or it would be the first to leave again
         ticket.fetched = {}

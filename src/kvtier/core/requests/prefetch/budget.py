@@ -1,7 +1,7 @@
 """Reserves RAM for plans in their order, within a budget that engines share evenly."""
 
 from kvtier.core.index.holds import Holds
-from kvtier.core.requests.prefetch.plan import PrefetchPlan, Share
+from kvtier.core.requests.prefetch.plan import EngineShare, PrefetchPlan
 
 SHARE_OF_POOL = 0.7  # the rest is left for stores
 _STEPS_PER_SLICE = 320
@@ -12,17 +12,17 @@ class Budget:
     """Each chunk is charged once, however many plans want it. Nobody overtakes within an engine."""
 
     def __init__(self, holds: Holds, pool_bytes: int) -> None:
-        self.shares: dict[str | None, Share] = {}
+        self.shares: dict[str | None, EngineShare] = {}
         self.extended: dict[PrefetchPlan, None] = {}  # since the reader last looked
         self._holds = holds
         self._bytes = pool_bytes * SHARE_OF_POOL
-        self._lacking: dict[Share, None] = {}
+        self._lacking: dict[EngineShare, None] = {}
         self.changed = False
         self._steps_left = 0
 
-    def share_of(self, engine: str | None) -> Share:
+    def share_of(self, engine: str | None) -> EngineShare:
         if engine not in self.shares:
-            self.shares[engine] = Share(engine)
+            self.shares[engine] = EngineShare(engine)
         return self.shares[engine]
 
     def add(self, plan: PrefetchPlan) -> None:
@@ -57,7 +57,7 @@ class Budget:
             self.changed = self._steps_left <= 0
         return self.changed
 
-    def _extend(self, share: Share) -> bool:
+    def _extend(self, share: EngineShare) -> bool:
         """Get further with the share's first plan that lacks anything. False if it cannot."""
         plan = share.lacking.items[0]
         hold, before = plan.hold, plan.hold.stop
@@ -67,7 +67,7 @@ class Budget:
             self._steps_left -= hold.stop - before
             if plan.cursor < hold.stop:
                 self.extended[plan] = None
-            self._file(plan)
+            self._update_queues(plan)
             return True
         victim = self._victim(plan, self._holds.next_cost(hold))
         if victim is None:
@@ -75,7 +75,7 @@ class Budget:
         self._steps_left -= _STEPS_PER_REVOCATION
         self._holds.shrink(victim.hold, victim.hold.start, victim.hold.stop - 1)
         victim.cursor = min(victim.cursor, victim.hold.stop)
-        self._file(victim)
+        self._update_queues(victim)
         return True
 
     def _victim(self, plan: PrefetchPlan, cost: int) -> PrefetchPlan | None:
@@ -96,10 +96,10 @@ class Budget:
         if plan.hold.stop < plan.least_stop:
             self._holds.extend(plan.hold, plan.least_stop)
             self.extended[plan] = None
-        self._file(plan)
+        self._update_queues(plan)
         self.changed = True
 
-    def _file(self, plan: PrefetchPlan) -> None:
+    def _update_queues(self, plan: PrefetchPlan) -> None:
         share = plan.share
         share.lacking.set(plan, plan.hold.stop < len(plan.entries))
         share.revocable.set(plan, plan.hold.stop > plan.least_stop)
@@ -109,5 +109,5 @@ class Budget:
             self._lacking.pop(share, None)
 
 
-def _poorest_first(share: Share) -> tuple[bool, int]:
+def _poorest_first(share: EngineShare) -> tuple[bool, int]:
     return share.engine is None, share.account.charged

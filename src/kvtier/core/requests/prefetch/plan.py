@@ -8,7 +8,7 @@ from kvtier.core.requests.match import Steps
 from kvtier.core.requests.order import Order, OrderedSet, Urgency
 
 
-class Share:
+class EngineShare:
     """One engine's part of the budget, and its plans."""
 
     def __init__(self, engine: str | None) -> None:
@@ -22,7 +22,7 @@ class Share:
 class PrefetchPlan:
     """Its owner keeps the entries indexed. The steps that `hold` covers are reserved in RAM."""
 
-    def __init__(self, owner: object, share: Share, order: Order, steps: Steps) -> None:
+    def __init__(self, owner: object, share: EngineShare, order: Order, steps: Steps) -> None:
         self.owner = owner
         self.share = share
         self.order = order

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from kvtier.core.index.entry import Entry, Hold
+from kvtier.core.index.shards import count_chunks
 from kvtier.core.requests.match import Steps
 from kvtier.core.requests.order import Urgency
 from kvtier.core.requests.prefetch.plan import PrefetchPlan
@@ -67,7 +68,7 @@ class Promotion:
         promoted, self.running = self.running, None
         if promoted is not None:
             self._planner.remove(promoted.plan)
-            self._stats.promoted += sum(map(int.bit_count, promoted.plan.fetched.values()))
+            self._stats.promoted += count_chunks(promoted.plan.fetched.values())
             self._storage.holds.release(promoted.hold)
 
 

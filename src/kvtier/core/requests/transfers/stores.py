@@ -46,8 +46,9 @@ class StoreGrants:
         chunks = list(zip(job.steps.entries, request.chunks, strict=False))
         job.transient = frozenset(entry for entry, key in chunks if key.transient)
         self._trails.extend(job.ticket, chunks, now)
-        for entry in job.steps.entries if request.is_write_back else ():
-            self._storage.ram.devices.spare(entry)
+        if request.is_write_back:
+            for entry in job.steps.entries:
+                self._storage.ram.devices.unmark_duplicate(entry)
 
     def grant(self, job: StoreJob, now: float) -> Hold | JobState | Reason | None:
         """A pin on a slot for its next chunk, or None if RAM has or declines it, or as for a load.
@@ -75,7 +76,7 @@ class StoreGrants:
         return pin
 
     def can_leave_to_another(self, job: StoreJob, now: float) -> bool:
-        """Whether a worker that gets on is storing the job's next chunk."""
+        """Whether another worker, which is not stuck, is storing the job's next chunk."""
         chunk = job.next_chunk
         for pin in self._storage.ram.fills.get(chunk.entry, ()):
             other = pin.owner
@@ -95,9 +96,9 @@ class StoreGrants:
         slot_of(pin).must_scrub = refusal is not None
         if copied and not refusal and slot_of(pin).state is SlotState.STORING:
             self._storage.index.catch_up(chunk.entry)
-            self._storage.ages.date(chunk.entry, self._date(job, chunk.entry))
+            self._storage.ages.note_stored(chunk.entry, self._stored_at(job, chunk.entry))
             ram.finish_fill(pin)
-            if chunk.entry not in self._trails.unsettled:
+            if chunk.entry not in self._trails.leaves:
                 self._storage.write_behind(chunk, now, transient=chunk.entry in job.transient)
         else:
             ram.abandon_fill(pin, Reason.LATE)
@@ -112,14 +113,17 @@ class StoreGrants:
             return Reason.CLEARED
         if entry.tenant.erasures or job.arrived <= entry.tenant.erased_at:
             return Reason.CLEARED
-        return Reason.TOO_OLD if self._date(job, entry) < self._storage.ages.cutoff else None
+        if self._stored_at(job, entry) < self._storage.ages.cutoff:
+            return Reason.TOO_OLD
+        return None
 
-    def _date(self, job: StoreJob, entry: Entry) -> float:
+    def _stored_at(self, job: StoreJob, entry: Entry) -> float:
         """What comes back from a device is as old as it was when RAM gave it up."""
-        copy = (
-            self._storage.ram.devices.copies.get(entry.prefix_hash) if job.is_write_back else None
-        )
-        return (copy and copy.stored) or job.arrived
+        if job.is_write_back:
+            copy = self._storage.ram.devices.copies.get(entry.prefix_hash)
+            if copy is not None and copy.stored:
+                return copy.stored
+        return job.arrived
 
     def _room_is_coming(self) -> bool:
         storage = self._storage

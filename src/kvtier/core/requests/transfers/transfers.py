@@ -70,9 +70,8 @@ class Transfers(IndexListener):
         parents: list[Entry] = []
         if shape and shards:
             index, visit = storage.index, self._visit_of(request, ticket, now)
-            tenant = index.tenants.get(
-                request.tenant if isinstance(request, protocol.Store) else b""
-            )
+            tenant_id = request.tenant if isinstance(request, protocol.Store) else b""
+            tenant = index.tenants.get(tenant_id)
             steps, parents = keys.steps_of(request.chunks, shards, shape, index, visit, tenant)
         job = self._new_job(worker, request, ticket, steps, parents, now)
         worker.jobs[request.job] = job
@@ -134,12 +133,11 @@ class Transfers(IndexListener):
         while self._workers and work < _GRANTS_PER_SLICE:
             worker, _ = self._workers.popitem(last=False)
             if worker.ready and self._may_pin(worker):
-                work += _GRANTS_PER_MESSAGE + self._grant(
-                    worker.ready.items[0], _GRANTS_PER_SLICE - work, now
-                )
+                granted = self._grant(worker.ready.items[0], _GRANTS_PER_SLICE - work, now)
+                work += _GRANTS_PER_MESSAGE + granted
                 self._workers[worker] = None
         if first_for_room is not None and first_for_room in self._for_room:
-            self._for_room.move_to_end(first_for_room, last=False)
+            self._for_room.move_to_end(first_for_room, last=False)  # it still has no room
             return bool(self._workers)
         return bool(self._workers or (first_for_room and self._for_room))
 
@@ -273,15 +271,16 @@ class Transfers(IndexListener):
                 self.loads.end_plan(job)
 
     def _wake(self, entry: Entry, mask: int) -> None:
-        for bit in bits(mask) if self._for_chunk and entry.holds else ():
-            for job in list(self._for_chunk.get(Chunk(entry, bit), ())):
-                self._enter(job, JobState.READY)
+        if self._for_chunk and entry.holds:
+            for bit in bits(mask):
+                for job in list(self._for_chunk.get(Chunk(entry, bit), ())):
+                    self._enter(job, JobState.READY)
 
     def _withdraw_each(self, worker: Worker) -> Chore:
         for job in list(worker.jobs.values()):
             self._enter(job, JobState.GRANTED)
-            for pin in job.unreleased if isinstance(job, StoreJob) else ():
-                if pin is not None:
+            if isinstance(job, StoreJob):
+                for pin in filter(None, job.unreleased):
                     self._storage.ram.abandon_fill(pin, Reason.LATE)
             yield
 
