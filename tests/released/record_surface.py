@@ -2,8 +2,8 @@
 
     .venv/bin/pytest tests/released/record_surface.py
 
-The list has the surfaces of commits 24b6fc4 and c570d46, for which this folder was copied into
-their trees. No line is ever taken out.
+The list has the surfaces of commits 24b6fc4, c570d46 and e3860fa, for which this folder was copied
+into their trees. No line is ever taken out.
 """
 
 from pathlib import Path
