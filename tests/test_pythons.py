@@ -34,7 +34,8 @@ PART = [
     "tests/simulate",
     "tests/backends",
     "tests/test_examples.py",
-    "tests/test_settings.py",
+    "tests/settings/test_settings.py",
+    "tests/settings/test_lmcache.py",
     "tests/test_standard_library.py",
     "tests/test_wire.py",
 ]

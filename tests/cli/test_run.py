@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from kvtier.cli.run import wired
 from kvtier.errors import UserError
+from kvtier.tools.vllm_command import wired
 from tests.support.servers import command, kvtier, until
 
 FLAG = "--kv-transfer-config"
@@ -72,10 +72,24 @@ def test_a_broken_config_is_refused(value):
         wired(["vllm", FLAG, value])
 
 
-def test_a_connector_in_a_yaml_file_is_not_silently_replaced(tmp_path):
-    (path := tmp_path / "vllm.yaml").write_text("kv_transfer_config: {}")
-    with pytest.raises(UserError, match="Move kv-transfer-config"):
-        wired(["vllm", f"--config={path}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "kv-transfer-config:\r\n  kv_connector: NixlConnector\r\n  kv_role: kv_producer\r\n",
+        f"port: 8000\nkv_transfer_config: '{json.dumps(NIXL)}'",
+    ],
+)
+def test_a_connector_in_a_yaml_file_is_joined_too(tmp_path, text):
+    (path := tmp_path / "vllm.yaml").write_text(text)
+    start = ["vllm", "serve", "--config", str(path)]
+    assert wired(start) == [*start, FLAG, json.dumps(multi(NIXL, OURS) | RECOMPUTE)]
+    assert json.loads(wired([*start, FLAG, "{}"])[-1]) == OURS | RECOMPUTE  # as in vLLM
+
+
+def test_dotted_keys_in_a_yaml_file_would_replace_our_connector(tmp_path):
+    (path := tmp_path / "vllm.yaml").write_text("kv-transfer-config.kv_role: kv_both")
+    with pytest.raises(UserError, match="as one mapping"):
+        wired(["vllm", "serve", "--config", str(path)])
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 7), (signal.SIGKILL, -9)])

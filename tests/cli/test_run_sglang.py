@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.cli.run import wired, with_connector_keys
 from kvtier.errors import UserError
-from kvtier.settings import Settings
 from kvtier.sglang import flags
 from kvtier.tools import sglang_command
 from kvtier.tools.bench.own.command import parse
+from kvtier.tools.launch import plan_launch
+from kvtier.tools.sglang_command import wired
 from tests.support.servers import command
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -60,7 +60,7 @@ def test_flags_that_were_set_by_hand_keep_their_settings():
     by_hand = [flags.ENABLE_FLAG, flags.BACKEND_FLAG, "dynamic", flags.CONFIG_FLAG]
     arguments = wired([*SERVE, *by_hand, json.dumps(config)])
     assert json.loads(arguments[-1]) == config
-    assert with_connector_keys(Settings(ram=10**9), arguments).ram == 2 * 10**9
+    assert plan_launch({"ram": "1GB"}, arguments).set_up.settings.ram == 2 * 10**9
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from typer.testing import CliRunner
 
 from kvtier import __version__
 from kvtier.cli import app
-from kvtier.cli.flags import CONNECTOR_ONLY
-from kvtier.cli.run import wired
 from kvtier.errors import UserError
 from kvtier.settings import FIELD_TYPES, load_settings
+from kvtier.settings.fields import CONNECTOR_ONLY
 from kvtier.settings.sizes import parse_size
 from kvtier.tools.engine_flags import flag_of, values
+from kvtier.tools.launch import plan_launch
 from tests.deploy.chart import (
     CHART,
     ENGINE,
@@ -246,7 +246,7 @@ def test_an_engines_pod_needs_nothing_of_the_server(kind):
 def test_an_engine_has_the_flags_of_kvtier_run_but_starts_no_server(kind, settings_of):
     server, deployments = engines(kind)
     served = settings_of({"DaemonSet": server})
-    *expected, expected_config = wired([kind, "serve", "MODEL"])
+    *expected, expected_config = plan_launch({}, [kind, "serve", "MODEL"]).arguments
     expected_config = json.loads(expected_config)
     expected_config.pop("kv_load_failure_policy", None)  # the connector sets it too
     for deployment in deployments:

@@ -12,7 +12,7 @@ from kvtier.backends.memory import Memory
 from kvtier.errors import UserError
 from kvtier.settings import Settings
 from kvtier.tools.doctor import gpus, host, round_trip, tiers
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import scratch_server
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
 from tests.support.stores import Valkey
 

@@ -11,7 +11,7 @@ from kvtier.protocol.geometry import Group
 from kvtier.settings import Settings
 from kvtier.tools import doctor
 from kvtier.tools.doctor import model
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import scratch_server
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -103,9 +103,10 @@ def test_a_refusal_is_one_line(ask, monkeypatch):
 
 
 @with_vllm
-def test_vllms_own_offloading_is_refused(ask):
-    code, (line,) = ask("-- vllm serve m --kv-offloading-size 1")
-    assert code == 1 and line.endswith("drop --kv-offloading-size")
+def test_vllms_own_offloading_becomes_the_pool(ask, tmp_path):
+    (tmp_path / "vllm.yaml").write_text("kv-offloading-size: 1\nkv-transfer-config: {}")
+    code, (_, line) = ask("-- vllm serve m --config vllm.yaml")
+    assert code == 0 and line.startswith("ok RAM of 1.07 GB holds")
 
 
 @with_vllm

@@ -17,8 +17,8 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvtier.cli.run import wired
 from kvtier.tools.bench.systems import nixl
+from kvtier.tools.vllm_command import wired
 from tests.vllm import real_specs
 from tests.vllm.rig import Rig, prompt
 

@@ -8,9 +8,12 @@ import typer
 
 from kvtier import __version__
 from kvtier.cli import bench, clear, doctor, explain, run, serve, simulate, status
+from kvtier.cli.flags import SettingsCommand
 from kvtier.cli.set import change
 from kvtier.errors import UserError
 from kvtier.protocol.limits import shortage
+
+_BEFORE_A_COMMAND = {"allow_interspersed_args": False}
 
 app = typer.Typer(
     add_completion=False,
@@ -18,14 +21,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(serve.serve)
-app.command("server", hidden=True)(serve.serve)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(cls=SettingsCommand)(serve.serve)
+app.command(cls=SettingsCommand, hidden=True)(serve.server)
+app.command(cls=SettingsCommand, context_settings=_BEFORE_A_COMMAND)(run.run)
 app.command()(status.status)
 app.command()(clear.clear)
 app.command("set")(change)
 app.command()(explain.explain)
-app.command(context_settings={"allow_interspersed_args": False})(doctor.doctor)
+app.command(cls=SettingsCommand, context_settings=_BEFORE_A_COMMAND)(doctor.doctor)
 app.command(**simulate.COMMAND_OPTIONS)(simulate.simulate)
 app.add_typer(bench.app, name="bench")
 

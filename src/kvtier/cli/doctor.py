@@ -2,28 +2,28 @@ from typing import Annotated
 
 import typer
 
-from kvtier.cli.flags import CONNECTOR_ONLY, with_settings
-from kvtier.cli.run import wired, with_connector_keys
-from kvtier.settings import Settings
+from kvtier.cli.flags import Flags, with_settings
+from kvtier.settings import set_up
+from kvtier.tools.launch import plan_launch
 
 
-@with_settings(without=tuple(name for name in CONNECTOR_ONLY if name != "copy_path"))
+@with_settings(without=("autostart",))
 def doctor(
-    settings: Settings,
+    flags: Flags,
     command: Annotated[list[str] | None, typer.Argument(metavar="-- vllm serve MODEL")] = None,
 ) -> None:
-    """Check this machine for the flags of serve. Exit with status 1 if a check fails.
+    """Show the set-up as kvtier understands it, and check this machine for it.
 
     With a vLLM or SGLang command, also check that its model is served, and count the tokens that
-    the tiers hold. No weights are loaded.
+    the tiers hold. No weights are loaded. Exit with status 1 if a check fails.
     """
-    from kvtier.tools.doctor import examine
+    from kvtier.tools.doctor import examine, understood
 
-    arguments = wired(command) if command else []
-    if arguments:
-        settings = with_connector_keys(settings, arguments)
+    launch = plan_launch(flags, command) if command else None
+    found = launch.set_up if launch else set_up(flags)
+    print(*understood.lines(found, launch), "", sep="\n", flush=True)
     failed = False
-    for subject, finding in examine(settings, arguments):
+    for subject, finding in examine(found.settings, launch.arguments if launch else []):
         print(f"{finding.level:4}  {subject:10}  {finding.text}", flush=True)
         if finding.advice:
             print(f"{'':18}{finding.advice}")

@@ -12,8 +12,10 @@ import sys
 import msgspec
 
 from kvtier.errors import UserError
+from kvtier.protocol.client import is_served
 from kvtier.protocol.wire import READY
 from kvtier.settings import Settings
+from kvtier.settings.foreign import default_server
 from kvtier.settings.paths import runtime_socket
 
 PRIVATE_PREFIX = "private-"  # of the sockets that kvtier names itself
@@ -22,6 +24,9 @@ _GREETING_SECONDS = 5.0
 
 def with_socket(settings: Settings, launch: str) -> Settings:
     """Name the private server. Launches with the same disk share it, as they must."""
+    default = default_server.socket_for(settings)
+    if default and is_served(default):
+        return msgspec.structs.replace(settings, socket=default)
     if settings.socket is not None:
         return settings
     name = hashlib.sha256(os.fsencode(":".join(settings.disk) or launch)).hexdigest()[:16]

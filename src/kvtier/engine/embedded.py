@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = (0.5, 2.0, 10.0, 60.0)  # before each try, so that the old pool is unmapped
 _ANSWER_SECONDS = 5.0
-_TENANT_LIMITS = ("max_age", *QUOTA_FIELDS)
+_LIMITS = ("ram", "disk", "disk_size", "remote", "max_age", *QUOTA_FIELDS)
 
 
 class ServerKind(enum.Enum):
@@ -85,8 +85,8 @@ def waiting_notice(path: str) -> str:
 
 
 def unapplied_limits(settings: Settings) -> list[str]:
-    """A server that was running already goes by its own, which may promise tenants less."""
-    ours = {name: value for name, value in describe(settings).items() if name in _TENANT_LIMITS}
+    """A server that was running already goes by its own tiers, and its own promises to tenants."""
+    ours = {name: value for name, value in describe(settings).items() if name in _LIMITS}
     if not ours or settings.socket is None:
         return []
     try:

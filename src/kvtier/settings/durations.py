@@ -8,6 +8,7 @@ _DURATION = re.compile(r"(?P<number>[0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)\s*(?P<uni
 _UNITS = {
     name: seconds
     for names, seconds in (
+        (("ms", "msec", "millisecond", "milliseconds"), 0.001),
         (("", "s", "sec", "secs", "second", "seconds"), 1),
         (("m", "min", "mins", "minute", "minutes"), 60),
         (("h", "hr", "hrs", "hour", "hours"), 3600),
@@ -19,7 +20,7 @@ _UNITS = {
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90`, `90s`, `30 min`, `24h` or `7d`."""
+    """Seconds in `90`, `500ms`, `90s`, `30 min`, `24h` or `7d`."""
     shown, match = repr(text[:40]), _DURATION.fullmatch(text.strip())
     if match is None or match["unit"].lower() not in _UNITS:
         raise UserError(

@@ -18,7 +18,8 @@ def _help(text: str) -> Meta:
 
 class Settings(Struct, frozen=True, kw_only=True):
     ram: Annotated[
-        Size | None, _help("RAM for the whole node. Default: a quarter of what is available.")
+        Size | None,
+        _help("RAM for the whole node, like 50GB or 40%. Default: a quarter of what is available."),
     ] = None
     disk: Annotated[
         tuple[Text, ...], _help("Directory for the disk tier. Repeat it to add bandwidth.")
@@ -63,7 +64,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     remote_lend: Annotated[
         Size | None, _help("RAM that this node lends to a mooncake:// remote, beside the pool.")
     ] = None
-    remote_ttl: Annotated[Seconds, _help("Seconds until an unused Valkey entry expires.")] = 86400
+    remote_ttl: Annotated[Seconds, _help("Time until an unused Valkey entry expires.")] = 86400
     socket: Annotated[Text | None, _help("Unix socket that engines connect to.")] = None
     group: Annotated[Text | None, _help("Unix group that may use the socket and the files.")] = None
     http_host: Annotated[Text, _help("Address of the HTTP endpoints.")] = "127.0.0.1"
@@ -83,13 +84,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     instance_id: Annotated[Text | None, _help("Label added to every metric.")] = None
     timeout: Annotated[
         Seconds,
-        _help("Seconds that a stuck read, copy, lookup or hand-off may hold a request up."),
+        _help("Time that a stuck read, copy, lookup or hand-off may hold a request up."),
     ] = 5
     autostart: Annotated[
         bool | None, _help("Whether the connector starts a server. Default: if no socket is set.")
     ] = None
     start_timeout: Annotated[
-        Seconds, _help("Seconds that the connector waits for a server that it starts.")
+        Seconds, _help("Time that the connector waits for a server that it starts.")
     ] = 300
     weights_id: Annotated[
         Text | None, _help("Identity of the model's weights. Default: read from their files.")
@@ -106,6 +107,9 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 FIELD_TYPES = get_type_hints(Settings, include_extras=True)
 SIZE_FIELDS = frozenset(name for name, kind in FIELD_TYPES.items() if "'SIZE'" in repr(kind))
+TIME_FIELDS = ("max_age", "remote_ttl", "timeout", "start_timeout")
+SWITCH_FIELDS = ("disk_direct", "write_back", "autostart")
+CONNECTOR_ONLY = ("autostart", "start_timeout", "weights_id", "copy_path", "prefill_speed")
 QUOTA_FIELDS = ("ram_quota", "disk_quota", "retain_quota")
 LIST_FIELDS = ("disk", *QUOTA_FIELDS)
 LIVE_FIELDS = ("disk_size", "disk_write_budget", *QUOTA_FIELDS)  # they can change while it serves

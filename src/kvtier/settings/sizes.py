@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 
 from kvtier.errors import UserError
+from kvtier.settings.durations import parse_duration
 
 _SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?P<unit>[A-Za-z]*)")
 _UNITS = {"b": 1} | {
@@ -32,6 +33,25 @@ def parse_size(text: str) -> int:
     if size > _LARGEST:
         raise UserError(f"{shown} is too large for a size: check the unit")
     return size
+
+
+def parse_rate(text: str, seconds: int) -> int:
+    """Bytes in that many seconds, of `2GB/s`, `500MBps`, `2TB per day` or a bare `2TB`."""
+    size, *period = re.split(r"/|\bper\b", re.sub(r"(?i)(?<=b)ps\s*$", "/s", text), maxsplit=1)
+    if not period:
+        return parse_size(size)
+    unit = period[0].strip()
+    length = parse_duration(unit if unit[:1].isdigit() else f"1{unit or '?'}")
+    if not length:
+        raise UserError(f"{text[:40]!r} is not a rate: write it like 2GB/s or 2TB/day")
+    return int(parse_size(size) * seconds // Decimal(str(length)))
+
+
+def exact_size(size: int) -> str:
+    """The shortest text that `parse_size` reads back as the same."""
+    units = ("B", "kB", "MB", "GB", "TB", "KiB", "MiB", "GiB", "TiB")
+    texts = [f"{size / _UNITS[unit.lower()]:.3f}".rstrip("0").rstrip(".") + unit for unit in units]
+    return min((text for text in [*texts, f"{size}B"] if parse_size(text) == size), key=len)
 
 
 def format_size(size: float) -> str:

@@ -1,11 +1,7 @@
-"""The places that settings come from: KVTIER_* variables and a TOML file."""
+"""kvtier's own variables and TOML file."""
 
-import json
-import os
 import re
-import tomllib
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -13,27 +9,34 @@ import msgspec
 from kvtier.errors import UserError
 from kvtier.settings.display import suggest
 from kvtier.settings.fields import FIELD_TYPES, LIST_FIELDS, SIZE_FIELDS, Settings
+from kvtier.settings.files import read_toml
+from kvtier.settings.given import Given, Source, canonical
 
 ENV_PREFIX = "KVTIER_"
-_FILE_LIMIT = 1 << 20
-# Kubernetes sets these for a Service named kvtier.
-_SERVICE_LINK = re.compile(r"KVTIER_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)")
+# Kubernetes sets such variables for each Service: KVTIER_HTTP_PORT for one named kvtier-http.
+_SERVICE_LINK = re.compile(r"\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_\w+=|PORT=(tcp|udp|sctp)://)")
 
 
-def from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
+def variables_with(prefix: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that the user has set."""
+    return {
+        name: text
+        for name, text in environ.items()
+        if name.startswith(prefix) and text.strip() and not _SERVICE_LINK.match(f"{name}={text}")
+    }
+
+
+def from_environment(environ: Mapping[str, str]) -> Iterator[Given]:
     known = {ENV_PREFIX + name.upper(): name for name in (*FIELD_TYPES, "config")}
-    values: dict[str, Any] = {}
-    for variable, value in environ.items():
-        if not variable.startswith(ENV_PREFIX) or not value:
-            continue
+    for variable, text in variables_with(ENV_PREFIX, environ).items():
         if variable in known:
             name = known[variable]
-            values[name] = _split_paths(value) if name in LIST_FIELDS else value
-        elif not (_SERVICE_LINK.fullmatch(variable) or value.startswith("tcp://")):
+            value = _split_list(text) if name in LIST_FIELDS else text
+            yield Given(name, value, variable, Source.VARIABLE)
+        elif not text.startswith("tcp://"):
             raise UserError(
                 f"Unknown variable {variable}: did you mean {suggest(variable, known)}?"
             )
-    return values
 
 
 def to_environment(settings: Settings) -> dict[str, str]:
@@ -52,28 +55,22 @@ def to_environment(settings: Settings) -> dict[str, str]:
     return variables
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            raw = file.read(_FILE_LIMIT + 1)
-        if len(raw) > _FILE_LIMIT:
-            raise UserError("it is larger than 1 MiB")
-        text = raw.decode(json.detect_encoding(raw))
-        table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
-    except OSError as error:
-        raise UserError(f"Cannot read the settings file {str(path)!r}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"{str(path)!r} is not valid TOML: {error}. "
-            'Save it as UTF-8, with lines like ram = "50GB".'
-        ) from None
-    return {canonical(key): value for key, value in table.items()}
+def from_file(path: str) -> list[Given]:
+    return named(read_toml(path), f"{{}} in {path!r}", Source.FILE)
 
 
-def canonical(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
+def named(values: Mapping[Any, Any], origin: str, source: Source) -> list[Given]:
+    """`origin` has {} where a key goes."""
+    found: dict[str, Given] = {}
+    for key, value in values.items():
+        name, shown = canonical(key), str(key)[:80]
+        given = Given(name, value, origin.replace("{}", shown, 1), source)
+        if name in found:
+            raise UserError(f"{found[name].origin} is given again as {shown}: keep one")
+        found[name] = given
+    return list(found.values())
 
 
-def _split_paths(text: str) -> list[str]:
-    """As in PATH, except that a backslash keeps a colon."""
-    return [path.replace(r"\:", ":") for path in re.split(r"(?<!\\):", text)]
+def _split_list(text: str) -> list[str]:
+    """As in PATH, except that a backslash keeps a colon, and so does a URL."""
+    return [item.replace(r"\:", ":") for item in re.split(r"(?<!\\):(?!//)", text)]

@@ -1,8 +1,10 @@
 """SGLang's flags: those that attach kvtier, and those that it cannot serve beside."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kvtier.errors import UserError
+from kvtier.settings.foreign.rules import Refused
+from kvtier.settings.foreign.table import SGLANG_FLAGS
 from kvtier.sglang import LINKER
 
 ENABLE_FLAG = "--enable-unified-cache-external-linker"
@@ -17,17 +19,29 @@ CONFIG = {
     "prefetch_policy": "wait_complete",
 }
 
-ANOTHER_CACHE = "kvtier takes the place of that cache"
+
+def field_of(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def of_other_caches(flags: Iterable[str]) -> dict[str, str]:
+    """Those of the flags that set another cache, each with why it is refused."""
+    rules = {flag: SGLANG_FLAGS.find(field_of(flag)) for flag in flags}
+    return {flag: rule.instead for flag, rule in rules.items() if isinstance(rule, Refused)}
+
+
+_OTHER_CACHES = (
+    "--enable-hierarchical-cache",
+    "--hicache-storage-backend",
+    "--enable-lmcache",
+    "--enable-flexkv",
+    "--radix-cache-backend",
+)
 _BESIDE_KV = "kvtier would restore KV without what SGLang keeps beside it"
 _OTHER_LAYOUT = "kvtier cannot copy KV that is laid out so"
 _REPLAYS = "SGLang would keep only a part of each window"
 # Refused if they are set at all.
-REFUSED = {
-    "--enable-hierarchical-cache": ANOTHER_CACHE,
-    "--hicache-storage-backend": ANOTHER_CACHE,
-    "--enable-lmcache": ANOTHER_CACHE,
-    "--enable-flexkv": ANOTHER_CACHE,
-    "--radix-cache-backend": ANOTHER_CACHE,
+REFUSED = of_other_caches(_OTHER_CACHES) | {
     "--disable-radix-cache": "kvtier loads into SGLang's radix cache",
     "--enable-linker-mla-dedup": "kvtier stores MLA's KV once by itself",
     "--enable-return-routed-experts": _BESIDE_KV,

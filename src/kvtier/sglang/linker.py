@@ -8,15 +8,18 @@ from typing import Any
 from kvtier.engine.autostart import with_socket
 from kvtier.engine.embedded import EmbeddedServer, unapplied_limits
 from kvtier.errors import UserError
-from kvtier.settings import load_settings
-from kvtier.sglang import compat, support
-from kvtier.sglang.driver import Driver
+from kvtier.settings import Topology, set_up
+from kvtier.sglang import support
+from kvtier.sglang.compat import models
+from kvtier.sglang.compat.engine import Engine, LayerCounter, Linker, check_attaches_at_start
+from kvtier.sglang.compat.hooks import Hooks
 from kvtier.sglang.ranks import Ranks
+from kvtier.sglang.side import RankSide
 
 log = logging.getLogger(__name__)
 
 
-class KVTierLinker(compat.Linker):
+class KVTierLinker(Linker):
     """Keeps KV in a kvtier server. `linker_extra_config` takes any of kvtier's settings."""
 
     load_mode = "prefetch"
@@ -32,8 +35,8 @@ class KVTierLinker(compat.Linker):
         forward_stream: Any,
     ) -> None:
         self.forward_stream = forward_stream
-        self.layer_done_counter = compat.LayerCounter(0)
-        compat.check_attaches_at_start()  # SGLang answers its caller with this error
+        self.layer_done_counter = LayerCounter(0)
+        check_attaches_at_start()  # SGLang answers its caller with this error
         try:
             self._attach(server_args, Ranks(params.tp_cache_group), extra_config)
         except UserError as error:
@@ -41,38 +44,41 @@ class KVTierLinker(compat.Linker):
 
     def _attach(self, arguments: Any, ranks: Ranks, extra_config: dict[str, Any]) -> None:
         support.check_engine(arguments)
-        engine, given = compat.Engine(), compat.flags_of(arguments)
+        engine, given = Engine(), models.flags_of(arguments)
         self.pools = {pool.name: pool.native for pool in engine.pools}
+        topology = Topology(given.tp_size, given.dp_size / given.nnodes)
+        found = set_up(keys=extra_config, topology=topology)
         # Data-parallel ranks have the same address, and so share a private server.
-        settings = with_socket(load_settings(extra_config), f"sglang {given.host}:{given.port}")
+        settings = with_socket(found.settings, f"sglang {given.host}:{given.port}")
         self._embedded = EmbeddedServer(settings) if settings.autostart else None
-        for notice in () if ranks.number else unapplied_limits(settings):
-            log.warning("kvtier: %s", notice)
-        self._driver = Driver(settings, arguments, engine, ranks, self.record_transfer_ready)
-        engine.hook(self._driver, self._driver.weights, self)
+        if ranks.is_first:
+            for notice in found.notes + unapplied_limits(settings):
+                log.warning("kvtier: %s", notice)
+        self._side = RankSide(settings, arguments, engine, ranks, self.record_transfer_ready)
+        Hooks(engine, self._side, self._side.weights).install(self)
 
     def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
-        return self._driver.loads.offer()
+        return [self._side.loads.beginning_pages]
 
     def prefetch(self, transfers: Sequence[Any]) -> Future[bool]:
         indices = {transfer.name: transfer.device_indices for transfer in transfers}
-        return self._driver.loads.copy([indices[name] for name in self.pools])
+        return self._side.loads.copy([indices[name] for name in self.pools])
 
     def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
         """Declined on every rank alike: `Stores` takes what it wants with its request."""
         return False
 
     def num_completed_offloads(self) -> int:
-        return self._driver.stores.count_ended()
+        return self._side.stores.count_ended()
 
     def pop_completed_offload(self) -> bool:
-        return self._driver.stores.take_oldest()
+        return self._side.stores.take_oldest()
 
     def reset(self) -> None:
-        self._driver.reset()
+        self._side.reset()
 
     def close(self) -> None:
-        self._driver.close()
+        self._side.close()
         if self._embedded:
             self._embedded.close()
 

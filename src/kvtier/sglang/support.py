@@ -4,24 +4,25 @@ from typing import Any
 
 from kvtier.errors import UserError
 from kvtier.protocol import Bypass
-from kvtier.settings import load_settings
-from kvtier.sglang import compat, flags
+from kvtier.settings import set_up
+from kvtier.sglang import flags
+from kvtier.sglang.compat import models, names, requests
 
 _UNDRAFTED = (None, "NGRAM")  # these have no KV but the model's own
 _PLAIN_KV = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 
 
 def check_flags(arguments: Any) -> None:
-    compat.check_names()
-    given = compat.flags_of(arguments)
+    names.check_names()
+    given = models.flags_of(arguments)
     if not given.enable_unified_cache_external_linker:
         raise UserError(f"add {flags.ENABLE_FLAG}, or SGLang would not use the linker")
     if given.unified_cache_external_linker_backend != "dynamic":
         raise UserError(f"set {flags.BACKEND_FLAG} dynamic, or SGLang would use another linker")
     flags.check_config(given.unified_cache_external_linker_config)
-    load_settings(given.unified_cache_external_linker_config.get("linker_extra_config", {}))
+    set_up(keys=given.unified_cache_external_linker_config.get("linker_extra_config", {}))
     for flag, why in flags.REFUSED.items():
-        if getattr(given, compat.field_of(flag)):
+        if getattr(given, flags.field_of(flag)):
             raise flags.refuse(flag, why)
     _check_parallelism(given)
     if given.disaggregation_mode == "decode":
@@ -40,7 +41,7 @@ def check_flags(arguments: Any) -> None:
 
 def _check_parallelism(given: Any) -> None:
     for flag in ("--pp-size", "--dcp-size", "--attn-cp-size"):
-        if getattr(given, compat.field_of(flag)) > 1:
+        if getattr(given, flags.field_of(flag)) > 1:
             raise flags.refuse(flag, "SGLang's linker prefetches only under tensor parallelism")
     if given.nnodes > 1 and (given.tp_size // given.nnodes) % (given.tp_size // given.attn_dp_size):
         raise UserError(
@@ -51,11 +52,11 @@ def _check_parallelism(given: Any) -> None:
 
 def check_engine(arguments: Any) -> None:
     """All that the flags and the model's config show, once SGLang has resolved them."""
-    model = compat.model_of(arguments)
-    if kind := compat.unserved_kind(model):
+    model = models.model_of(arguments)
+    if kind := models.unserved_kind(model):
         raise UserError(f"kvtier does not serve {kind} on SGLang: see docs/models.md")
     check_flags(arguments)  # the model may have set some
-    if compat.flags_of(arguments).page_size < flags.LEAST_PAGE_TOKENS:
+    if models.flags_of(arguments).page_size < flags.LEAST_PAGE_TOKENS:
         raise UserError(
             f"pages of under {flags.LEAST_PAGE_TOKENS} tokens are slow to copy: "
             f"add {flags.PAGE_FLAG} {flags.PAGE_TOKENS}"
@@ -63,8 +64,8 @@ def check_engine(arguments: Any) -> None:
 
 
 def bypass_of(request: Any, page_tokens: int) -> Bypass:
-    if not compat.is_decided_by_key(request):
+    if not requests.is_decided_by_key(request):
         return "not cacheable"
-    limit = compat.most_cached(request)
+    limit = requests.most_cached(request)
     is_limited = limit < len(request.full_untruncated_fill_ids) - 1
     return "needs every token" if is_limited and limit < page_tokens else ""

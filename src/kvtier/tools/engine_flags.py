@@ -7,8 +7,11 @@ import sys
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from kvtier.errors import UserError
+from kvtier.settings.files import read_yaml
+from kvtier.settings.given import as_flag
 
 CONNECTOR_FLAG = "--kv-transfer-config"
 
@@ -23,7 +26,7 @@ def locate(program: str) -> str:
 
 def flag_of(word: str) -> str:
     """`--a-b` for `--a_b`, `--a-b=1` and `--a-b.key`, and nothing for a word that is no flag."""
-    return re.split("[=.]", word)[0].replace("_", "-") if word.startswith("--") else ""
+    return re.split("[=.]", word)[0].replace("_", "-") if word.startswith("-") else ""
 
 
 def values(command: Sequence[str], flag: str) -> list[str] | None:
@@ -36,18 +39,38 @@ def values(command: Sequence[str], flag: str) -> list[str] | None:
     return None
 
 
+def in_config_file(command: Sequence[str]) -> dict[str, Any]:
+    """What the command's YAML file sets, by flag. The engine itself reports one that is missing."""
+    paths = values(command, "--config")
+    if not paths or not os.path.isfile(paths[0]):
+        return {}
+    found = {}
+    for key, value in read_yaml(paths[0]).items():
+        name, dot, rest = str(key).partition(".")
+        if value is not None and value is not False:
+            found[as_flag(name) + dot + rest] = value
+    return found
+
+
 def config_file_with(command: Sequence[str], flag: str) -> str | None:
     """The path of the command's YAML file, if that sets the flag."""
     paths = values(command, "--config")
-    if not paths or not os.path.isfile(paths[0]):
-        return None
-    try:
-        text = Path(paths[0]).read_text(errors="replace")
-    except OSError as error:
-        raise UserError(f"Cannot read {paths[0]!r}: {error.strerror}") from None
-    text = re.sub(r"(?m)(^|\s)#.*", "", text).replace("_", "-")
-    key = rf"""(?<![\w-]){flag.removeprefix("--")}(\.\S*?)?["']?\s*:(?![ \t]*(?i:false|null)\b)"""
-    return paths[0] if re.search(key, text) else None
+    return paths[0] if paths and flag in map(flag_of, in_config_file(command)) else None
+
+
+def value_of(command: Sequence[str], *spellings: str) -> Any:
+    """A flag's one value, from the command or else from its YAML file. None if it has none."""
+    for flag in spellings:
+        if given := values(command, flag):
+            return given[0]
+    in_file = in_config_file(command)
+    return next((in_file[flag] for flag in spellings if flag in in_file), None)
+
+
+def count_of(command: Sequence[str], *spellings: str) -> int | None:
+    """The same for a whole number above 0. The engine itself reports any other value."""
+    text = str(value_of(command, *spellings))
+    return int(text) if re.fullmatch("[1-9][0-9]{0,5}", text) else None
 
 
 def place_of(flag: str, command: Sequence[str]) -> str | None:

@@ -6,12 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvtier.errors import UserError
+from kvtier.settings import Topology
 from kvtier.sglang import flags
-from kvtier.tools.engine_flags import config_file_with, flag_of, place_of, values
+from kvtier.tools.engine_flags import (
+    config_file_with,
+    count_of,
+    flag_of,
+    in_config_file,
+    place_of,
+    values,
+)
 
 _LAUNCHERS = (("sglang", "serve"), ("-m", "sglang.launch_server"))
-# These set a cache that is refused, and would be ignored in silence.
-_OF_ANOTHER_CACHE = ("--hicache-", "--lmcache-", "--flexkv-")
 
 
 def flags_begin(words: Sequence[str]) -> int | None:
@@ -34,8 +40,8 @@ def launcher_flags(words: Sequence[str]) -> list[str]:
 
 
 def check(words: Sequence[str]) -> None:
-    others = {flag_of(word) for word in words if flag_of(word).startswith(_OF_ANOTHER_CACHE)}
-    refused = flags.REFUSED | dict.fromkeys(sorted(others), flags.ANOTHER_CACHE)
+    used = sorted({*map(flag_of, [*words, *in_config_file(words)])})
+    refused = flags.REFUSED | flags.of_other_caches(used)
     places = {flag: place for flag in refused if (place := place_of(flag, words))}
     if places:
         first = next(iter(places))
@@ -69,6 +75,12 @@ def with_pages(words: Sequence[str]) -> list[str]:
 
 def settings_in(words: Sequence[str]) -> dict[str, Any]:
     return dict(_config_in(words).get("linker_extra_config", {}))
+
+
+def topology_of(words: Sequence[str]) -> Topology:
+    ranks = count_of(words, "--tp-size", "--tensor-parallel-size", "--tp") or 1
+    replicas = count_of(words, "--dp-size", "--data-parallel-size", "--dp") or 1
+    return Topology(ranks, replicas / (count_of(words, "--nnodes") or 1))
 
 
 def _config_in(words: Sequence[str]) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvtier.engine.autostart import with_socket
 from kvtier.engine.embedded import EmbeddedServer, unapplied_limits
-from kvtier.settings import Settings, describe, load_settings
+from kvtier.settings import Settings, describe
 from kvtier.vllm import compat, stats, support
 from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata
 from kvtier.vllm.scheduler.side import SchedulerSide
+from kvtier.vllm.settings import set_up_of
 from kvtier.vllm.worker.side import WorkerSide
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,13 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         self._alone = outer is None or len(outer.kv_connector_extra_config["connectors"]) == 1
         (outer or own).kv_load_failure_policy = "recompute"  # a cache never fails a request
         launch = re.sub(r"_dp\d+$", "", own.engine_id)  # data-parallel ranks share a server
-        self._settings = with_socket(load_settings(own.kv_connector_extra_config), launch)
+        found = set_up_of(vllm_config, outer)
+        self._settings = with_socket(found.settings, launch)
         self._embedded = EmbeddedServer(self._settings) if self._settings.autostart else None
         if role == KVConnectorRole.SCHEDULER and not self._embedded:
             _log_settings(self._settings)
         if role == KVConnectorRole.SCHEDULER:
-            for notice in unapplied_limits(self._settings):
+            for notice in found.notes + unapplied_limits(self._settings):
                 log.warning("kvtier: %s", notice)
 
     def shutdown(self) -> None:

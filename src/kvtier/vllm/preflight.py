@@ -17,19 +17,24 @@ def install(connector: str) -> None:
     @functools.wraps(create)
     def create_and_check(self: Any, *args: Any, **kwargs: Any) -> Any:
         transfer = self.kv_transfer_config
-        is_ours = isinstance(transfer, arguments.KVTransferConfig) and transfer.has_connector(
-            connector
-        )
-        if is_ours and self.kv_offloading_size is not None:
-            raise Refusal("vLLM would offload in place of kvtier: drop --kv-offloading-size")
+        if isinstance(transfer, arguments.KVTransferConfig) and transfer.has_connector(connector):
+            from kvtier.vllm.settings import adopt_offloading
+
+            adopt_offloading(self)
         config = create(self, *args, **kwargs)
         if config.kv_transfer_config and config.kv_transfer_config.has_connector(connector):
-            from kvtier.vllm.support import check_engine
-
-            try:
-                check_engine(config)
-            except UserError as error:
-                raise Refusal(str(error)) from None
+            _check(config)
         return config
 
     arguments.EngineArgs.create_engine_config = create_and_check
+
+
+def _check(config: Any) -> None:
+    from kvtier.vllm import settings, support
+
+    settings.count_replicas(config)
+    try:
+        support.check_engine(config)
+        settings.set_up_of(config)
+    except UserError as error:
+        raise Refusal(str(error)) from None

@@ -20,6 +20,7 @@ def examine(settings: Settings, command: Sequence[str] = ()) -> Iterator[tuple[s
         ("NUMA", host.numa),
         ("socket", host.socket),
         *host.engines(),
+        ("allocator", functools.partial(host.allocator, command)),
         *[("disk", functools.partial(tiers.disk, directory)) for directory in settings.disk],
         ("remote", tiers.remote),
         ("GPU", gpus.check),

@@ -5,7 +5,7 @@ import grp
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -19,19 +19,15 @@ from kvtier.protocol import Command, client
 from kvtier.protocol.mapping import map_pool
 from kvtier.protocol.status import Status
 from kvtier.settings import Settings
-from kvtier.settings.paths import runtime_socket
+from kvtier.settings.paths import nearest_existing, runtime_socket
 from kvtier.settings.sizes import format_size
+from kvtier.tools import sglang_command, vllm_command
 from kvtier.tools.doctor.finding import Finding, fail, ok, warn
 
 RELEASES = {"vLLM": ((0, 32), (0, 35)), "SGLang": ((1, 0), (1, 0))}  # the oldest and the newest
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 _STATUS_SECONDS = 5
 _MOST_OF_MEMORY = 0.9
-
-
-def nearest_existing(path: str) -> Path:
-    """The server creates the folders that are missing, so this is where it would write."""
-    return next(level for level in (Path(path), *Path(path).parents) if os.path.lexists(level))
 
 
 def memory(settings: Settings) -> Iterator[Finding]:
@@ -99,6 +95,13 @@ def socket(settings: Settings) -> Iterator[Finding]:
         yield ok(f"no server runs at {path}, and one could")
     else:
         yield fail(f"a socket cannot be made under {found}", "Give --socket a path of your own.")
+
+
+def allocator(command: Sequence[str], settings: Settings) -> Iterator[Finding]:
+    conflict = vllm_command.allocator_conflict(command)
+    if conflict and not sglang_command.starts_sglang(command):
+        level = fail if command else warn
+        yield level(conflict, "Unset that, or add --enable-cumem-allocator to vLLM's command.")
 
 
 def engines() -> list[tuple[str, Callable[[Settings], Iterator[Finding]]]]:

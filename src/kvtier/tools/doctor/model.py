@@ -19,8 +19,9 @@ from kvtier.settings.sizes import format_size
 from kvtier.tools import sglang_command
 from kvtier.tools.doctor import host, tiers
 from kvtier.tools.doctor.finding import Finding, fail, ok, warn
-from kvtier.tools.harness.processes import HOST, VLLM_ENV
+from kvtier.tools.harness.processes import HOST
 from kvtier.tools.harness.sglang import SGLANG_ENV
+from kvtier.tools.harness.vllm import VLLM_ENV
 
 _CONVERSATION_TOKENS = 20_000
 _CHILD_SECONDS = 600

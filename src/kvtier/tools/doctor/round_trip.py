@@ -17,8 +17,7 @@ from kvtier.settings import Settings
 from kvtier.tools.doctor import gpus
 from kvtier.tools.doctor.finding import Finding, fail, ok
 from kvtier.tools.doctor.tiers import scratch_folder
-from kvtier.tools.harness.processes import CacheServer
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import CacheServer, scratch_server
 from kvtier.tools.harness.stand_in import StandIn, aligned_bytes, hashes_of
 
 _BLOCKS, _PAGE_BYTES = 128, 8192

@@ -23,11 +23,11 @@ from kvtier.core.tiers.disk import DiskTier
 from kvtier.core.tiers.ops import ChunkRef, Outcome
 from kvtier.errors import UserError
 from kvtier.protocol.keys import KEY_BYTES
-from kvtier.server.node import SHARE_OF_FREE_SPACE
+from kvtier.server.config import SHARE_OF_FREE_SPACE
 from kvtier.settings import Settings
+from kvtier.settings.paths import nearest_existing
 from kvtier.settings.sizes import format_size
 from kvtier.tools.doctor.finding import Finding, fail, ok, warn
-from kvtier.tools.doctor.host import nearest_existing
 
 _CHUNK_BYTES = 4 << 20
 _DISK_CHUNKS = 48

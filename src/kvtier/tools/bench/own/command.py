@@ -10,19 +10,18 @@ from itertools import pairwise
 
 from kvtier.errors import UserError
 from kvtier.sglang.flags import CONFIG_FLAG, ENABLE_FLAG
-from kvtier.tools import sglang_command
+from kvtier.tools import sglang_command, vllm_command
 from kvtier.tools.engine_flags import (
     CONNECTOR_FLAG,
     config_file_with,
-    flag_of,
     locate,
     place_of,
     values,
 )
+from kvtier.tools.redaction import HIDDEN, without_secrets
 from kvtier.tools.sglang_command import starts_sglang
 
 DEVICE_FLAG = "--kv-cache-memory-bytes"
-_HIDDEN = "(set)"
 _HAS_A_CACHE = "the benchmark adds each cache itself"
 _PLAIN_HTTP = "the benchmark asks the engine by plain HTTP on a loopback port"
 _REFUSED = {
@@ -41,13 +40,6 @@ _REFUSED = {
 }
 # What these start is not our child, so we could neither reach it nor end it.
 _ELSEWHERE = {"docker", "podman", "nerdctl", "kubectl", "ssh"}
-_SECRET_FLAGS = ("--api-key", "--hf-token")
-_SECRET_VARIABLE = re.compile(r"\w*(KEY|TOKEN|SECRET|PASSWORD)(_\w*)?=(?P<value>.+)", re.S)
-_SECRET_INSIDE = re.compile(
-    r"""secret|password|(access|api).key|\.token$|(token|key|sig|credentials?)["']?\s*[:=]"""
-    r"|://[^/\s]*@",
-    re.I,
-)
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,7 @@ class Command:
     def hide_secrets(self, text: str) -> str:
         """For what the engine prints or answers, which may repeat its arguments."""
         for secret in sorted(self.secrets, key=len, reverse=True):
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", _HIDDEN, text)
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
         return text
 
 
@@ -81,9 +73,9 @@ def parse(words: Sequence[str], given: frozenset[str] = frozenset()) -> Command:
     (_check_sglang if starts_sglang(words) else _check_vllm)(words, given)
     run = [locate(words[0]), *words[1:]]
     if values(words, "--api-key") is None and config_file_with(words, "--api-key"):
-        # Reading the file's key would take a YAML parser, and a flag overrides it.
+        # A flag overrides the file's key, which then need not be handled.
         run += ["--api-key", secrets.token_hex(16)]
-    shown, hidden = _without_secrets(words)
+    shown, hidden = without_secrets(words)
     hidden += [os.environ.get(name, "") for name in ("VLLM_API_KEY", "HF_TOKEN")]
     return Command(tuple(run), shlex.join(shown), _api_key(run), tuple(filter(None, hidden)), given)
 
@@ -113,13 +105,8 @@ def _check_vllm(words: Sequence[str], given: frozenset[str]) -> None:
         if "device" in given and (place := place_of(flag, words)):
             raise UserError(f"--device and {flag} in {place} both size the device: give one")
     # vLLM would run without a cache, and then refuse every connector.
-    setting = " ".join([os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""), *words])
-    exempt = any(place_of(f, words) for f in ("--enable-cumem-allocator", "--enable-sleep-mode"))
-    if "expandable_segments:True" in setting and not exempt:
-        raise UserError(
-            "vLLM takes no connector with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True: "
-            "unset that, or add --enable-cumem-allocator to the command"
-        )
+    if conflict := vllm_command.allocator_conflict(words):
+        raise UserError(f"{conflict}: unset that, or add --enable-cumem-allocator to the command")
 
 
 def _api_key(words: Sequence[str]) -> str | None:
@@ -129,31 +116,3 @@ def _api_key(words: Sequence[str]) -> str | None:
     if not (keys[0].isascii() and keys[0].isprintable()):
         raise UserError("the API key cannot go into an HTTP header: use printable ASCII")
     return keys[0] or None
-
-
-def _without_secrets(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The words as they may be shown, and the secrets that were in them."""
-    shown, hidden, under_secret_flag = [], [], False
-    for word in words:
-        name, value = "", word
-        if word.startswith("-"):
-            under_secret_flag = _is_secret_flag(word)
-            flag, equals, value = word.partition("=")
-            name = flag + equals
-        elif not under_secret_flag and (variable := _SECRET_VARIABLE.fullmatch(word)):
-            value = variable["value"]
-            name = word.removesuffix(value)
-        if value and (
-            under_secret_flag or _SECRET_VARIABLE.fullmatch(word) or _SECRET_INSIDE.search(value)
-        ):
-            hidden.append(value)
-            value = _HIDDEN
-        shown.append(name + value)
-    return shown, hidden
-
-
-def _is_secret_flag(word: str) -> bool:
-    """vLLM also takes a flag's first letters, and keys of a JSON value after dots."""
-    flag = flag_of(word)
-    abbreviates = len(flag) > 5 and any(secret.startswith(flag) for secret in _SECRET_FLAGS)
-    return abbreviates or bool(_SECRET_INSIDE.search(word.partition("=")[0]))

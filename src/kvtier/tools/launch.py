@@ -1,0 +1,41 @@
+"""What `kvtier run` makes of its flags and an engine's command."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kvtier.settings import SetUp, set_up
+from kvtier.settings.foreign import places
+from kvtier.settings.foreign.table import OTHER_CONNECTORS
+from kvtier.tools import sglang_command, vllm_command
+
+
+class Launch(NamedTuple):
+    """What was translated is left out of the engine's command and variables, and so said once."""
+
+    set_up: SetUp
+    arguments: list[str]
+    environ: dict[str, str]
+    native: list[str]  # the command for a `kvtier run` that has every setting as a flag
+
+
+def plan_launch(flags: Mapping[str, Any], command: Sequence[str]) -> Launch:
+    """The connector will go by its keys, so the server that is started for it must too."""
+    if sglang_command.starts_sglang(command):
+        arguments = sglang_command.wired(command)
+        keys, topology = sglang_command.settings_in(arguments), sglang_command.topology_of(command)
+        found = set_up(flags, keys, topology=topology)
+        return Launch(found, arguments, places.without_foreign(os.environ), list(command))
+    arguments = vllm_command.wired(command)
+    keys, topology = vllm_command.settings_in(arguments), vllm_command.topology_of(command)
+    others = [name for name in vllm_command.connectors_in(arguments) if name in OTHER_CONNECTORS]
+    found = set_up(flags, keys, places.environ_beside(others, os.environ), topology)
+    for name in others:
+        found.notes.append(
+            f"{name} runs beside kvtier, with tiers of its own. To have kvtier take its place and "
+            "its settings, name KVTierConnector instead"
+        )
+    ours = {key: value for key, value in keys.items() if not places.is_foreign_key(key, value)}
+    environ = dict(os.environ) if others else places.without_foreign(os.environ)
+    native = vllm_command.unwired(arguments)
+    return Launch(found, vllm_command.with_settings(arguments, ours), environ, native)
