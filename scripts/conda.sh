@@ -22,6 +22,7 @@ fi
 .venv/rattler/bin/pip install --quiet py-rattler==0.28.0
 .venv/rattler/bin/python - "$folder" "$@" <<'END'
 import asyncio
+import os
 import sys
 
 import rattler
@@ -34,4 +35,5 @@ async def create(folder, *packages):
 
 
 asyncio.run(create(*sys.argv[1:]))
+os._exit(0)  # its threads may abort an interpreter that ends in the usual way
 END
