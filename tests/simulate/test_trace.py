@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from kvtier.errors import UserError
 from kvtier.tools.simulate import trace
 from kvtier.tools.simulate.model import kv_bytes_per_token
+from kvtier.tools.simulate.times import TimeUnit
 from kvtier.tools.simulate.trace import read_trace
 
 
@@ -158,3 +159,38 @@ def test_a_monstrous_model_config_is_refused(tmp_path, text):
     (tmp_path / "config.json").write_text(text or "")
     with pytest.raises(UserError, match="is not a model's config"):
         kv_bytes_per_token(tmp_path if text else Path("/dev/zero"))
+
+
+@pytest.mark.parametrize(
+    ("unit", "per_second", "first"),
+    [
+        ("s", 1, 1_760_000_000),
+        ("us", 10**6, 1_760_000_000),
+        ("ns", 10**9, 1_760_000_000),
+        ("s", 1, 0),
+    ],
+)
+def test_timestamps_in_another_unit_are_not_misread_in_silence(
+    tmp_path, caplog, unit, per_second, first
+):
+    seconds, path = [first + number / 2 for number in range(10)], tmp_path / "trace"
+    path.write_text("\n".join(line(time * per_second) for time in seconds))
+    assert [request.time for request in read_trace(path, TimeUnit(unit))] == seconds
+    read_trace(path, TimeUnit.MS)
+    assert not caplog.records
+    read_trace(path)
+    (warning,) = caplog.messages
+    assert f"--time-unit {unit}," in warning
+
+
+@pytest.mark.parametrize(("first", "gap"), [(0, 2), (0, 0), (1_760_000_000_000, 0.5)])
+def test_milliseconds_need_no_unit(read, caplog, first, gap):
+    assert len(read("\n".join(line(first + gap * number) for number in range(10)))) == 10
+    assert not caplog.records
+
+
+def test_blocks_that_are_larger_than_stated_give_a_warning(read, caplog):
+    read(line(0, 4096, [1, 2, 3, 4], block_tokens=1024))
+    assert not caplog.records
+    read(line(0, 4096, [1, 2, 3, 4], block_size=1024))
+    assert "4 hash_ids for 8 blocks" in caplog.text

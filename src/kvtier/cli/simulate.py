@@ -11,9 +11,11 @@ from typer.core import TyperCommand
 
 from kvtier.errors import UserError
 from kvtier.settings.sizes import parse_size
+from kvtier.tools.simulate.times import TIME_UNIT_HELP, TimeUnit
 
 if TYPE_CHECKING:
     from kvtier.tools.simulate.fleet.run import Fleet
+    from kvtier.tools.simulate.trace import Request
 
 _LIST_FLAGS = ("--capacity-tokens", "--ram", "--remote-size")
 _QUANTITY = re.compile(r"[0-9.,_]*[0-9] ?[A-Za-z]{0,3}")
@@ -73,6 +75,9 @@ def simulate(
     copies: Annotated[
         int | None, typer.Option(metavar="N", help="Give the fleet N times the trace's traffic.")
     ] = None,
+    time_unit: Annotated[
+        TimeUnit | None, typer.Option(case_sensitive=False, help=TIME_UNIT_HELP)
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also plot to a .png, .svg or .pdf file.")
     ] = None,
@@ -113,20 +118,17 @@ def simulate(
             token_bytes or 1,
         )
         copies = 1 if copies is None else _count("--copies", copies, _MOST_COPIES)
-        _simulate_fleet(trace, fleet, copies, token_bytes, as_json)
+        _simulate_fleet(read_trace(trace, time_unit), fleet, copies, token_bytes, as_json)
         return
-    for flag, value in (
-        ("--routing", routing),
-        ("--remote-size", remote_size),
-        ("--copies", copies),
-    ):
+    of_a_fleet = {"--routing": routing, "--remote-size": remote_size, "--copies": copies}
+    for flag, value in of_a_fleet.items():
         if value not in (None, []):
             raise UserError(f"{flag} is for a fleet: add --nodes, like --nodes 4")
     if plot:
         report.check_can_plot(plot)
 
     policies = [policy] if policy else POLICY_NAMES
-    results = compare(read_trace(trace), policies, capacities, disk)
+    results = compare(read_trace(trace, time_unit), policies, capacities, disk)
     if as_json:
         print(msgspec.json.encode({"results": results}).decode())
     else:
@@ -137,7 +139,7 @@ def simulate(
 
 
 def _simulate_fleet(
-    trace: Path, fleet: "Fleet", copies: int, token_bytes: int | None, as_json: bool
+    requests: "list[Request]", fleet: "Fleet", copies: int, token_bytes: int | None, as_json: bool
 ) -> None:
     import msgspec
     from rich.console import Console
@@ -146,9 +148,8 @@ def _simulate_fleet(
     from kvtier.tools.simulate.fleet.report import tables
     from kvtier.tools.simulate.fleet.run import run
     from kvtier.tools.simulate.fleet.traffic import Traffic
-    from kvtier.tools.simulate.trace import read_trace
 
-    traffic = Traffic(read_trace(trace), copies, fleet.smallest_tier)
+    traffic = Traffic(requests, copies, fleet.smallest_tier)
     report = run(fleet, traffic)
     if as_json:
         print(msgspec.json.encode(report).decode())

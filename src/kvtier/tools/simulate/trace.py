@@ -3,8 +3,9 @@
 import gzip
 import io
 import json
+import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,9 @@ from xxhash import xxh3_128_digest
 from kvtier.errors import UserError
 from kvtier.protocol import Stop
 from kvtier.tools.simulate.endings import Endings
+from kvtier.tools.simulate.times import PER_SECOND, TimeUnit, warn_unless_milliseconds
+
+log = logging.getLogger(__name__)
 
 _EXAMPLE = '{"timestamp": 0, "input_length": 1024, "hash_ids": [0, 1]}'
 # gzip packs a thousand to one, so the size of the file bounds none of these.
@@ -21,6 +25,7 @@ _MOST_LINE_CHARACTERS = 2**24
 _MOST_CHARACTERS = 2**30
 _MOST_LINES = 2_000_000
 _MOST_HASH_IDS = 30_000_000
+_LEAST_HASHED_SHARE = 0.75
 _ABSENT = msgspec.Raw(b"null")
 
 
@@ -43,15 +48,30 @@ class _Line(msgspec.Struct, gc=False):
     stop: msgspec.Raw = _ABSENT
 
 
-def read_trace(path: Path) -> list[Request]:
+def read_trace(path: Path, time_unit: TimeUnit | None = None) -> list[Request]:
     """The requests in order of time. The file may be gzipped."""
     lines = _read_within_limits(path)
     if not lines:
         raise UserError(f"{path} has no requests: record some with `kvtier serve --record FILE`")
-    endings = Endings()
-    requests = [_request(line, number, endings) for number, line in lines.items()]
+    if time_unit is None:
+        warn_unless_milliseconds(path, {number: line.timestamp for number, line in lines.items()})
+    _warn_of_few_hashes(path, lines.values())
+    endings, per_second = Endings(), PER_SECOND[time_unit or TimeUnit.MS]
+    requests = [_request(line, number, endings, per_second) for number, line in lines.items()]
     endings.warn_of_unknown(path)
     return sorted(requests, key=lambda request: request.time)
+
+
+def _warn_of_few_hashes(path: Path, lines: Collection[_Line]) -> None:
+    """Blocks that are larger than the trace says would pass for prompts that are never reused."""
+    blocks = sum(line.input_length // line.block_tokens for line in lines)
+    hashes = sum(len(line.hash_ids) for line in lines)
+    if hashes < _LEAST_HASHED_SHARE * blocks:
+        log.warning(
+            "%s has %s hash_ids for %s blocks, and the other blocks can never hit. "
+            'If its blocks are larger, give their size as "block_tokens"',
+            *(path, f"{hashes:,}", f"{blocks:,}"),
+        )
 
 
 def _read_within_limits(path: Path) -> dict[int, _Line]:
@@ -115,11 +135,12 @@ def _parse(text: str) -> _Line:
     return line
 
 
-def _request(line: _Line, number: int, endings: Endings) -> Request:
+def _request(line: _Line, number: int, endings: Endings, per_second: int) -> Request:
     # Chained and hashed like the server's keys: each names a whole prefix, and looks random.
     keys, key = [], str(line.block_tokens).encode()
     for hash_id in line.hash_ids[: line.input_length // line.block_tokens]:
         key = xxh3_128_digest(key + f":{hash_id}".encode())
         keys.append(key)
     ending = endings.output_tokens(line.output_length, number), endings.stop(line.stop, number)
-    return Request(line.timestamp / 1000, line.input_length, line.block_tokens, keys, *ending)
+    seconds = line.timestamp / per_second
+    return Request(seconds, line.input_length, line.block_tokens, keys, *ending)
