@@ -12,7 +12,9 @@ from rich.console import Console
 from kvtier.errors import UserError
 from kvtier.tools.bench.client import Client
 from kvtier.tools.bench.systems import STALL, KVTier, Plain
-from kvtier.tools.harness.processes import CacheServer, Engine, together
+from kvtier.tools.harness.processes import together
+from kvtier.tools.harness.server import CacheServer
+from kvtier.tools.harness.vllm import Engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 console = Console(markup=False, highlight=False, soft_wrap=True)

@@ -40,9 +40,7 @@ def first_token_times(name: str, client: Path, folder: Path) -> list[float]:
     setup, output = PacedSetup(), folder / "summary.csv"
     engines = systems.paced_engines(setup, folder, LONGEST_TOKENS, MOST_USERS * LONGEST_TOKENS)
     socket, disk = folder / "socket", folder / "disk"
-    system = systems.build(
-        name, setup, engines, disaggregated=False, socket=socket, disk=disk, logs=folder
-    )
+    system = systems.build(name, setup, engines, socket, disk, logs=folder)
     for tokenizer in folder.glob("model-*/tokenizer.json"):
         tell_users_apart(tokenizer)
     with together(*system.processes):

@@ -13,7 +13,7 @@ from kvtier import protocol
 from kvtier.cli import app
 from kvtier.server.metrics import METRICS
 from kvtier.settings.sizes import parse_size
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import scratch_server
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 ROOT = Path(__file__).parents[1]

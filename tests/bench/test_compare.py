@@ -3,7 +3,8 @@ from typer.testing import CliRunner
 
 from kvtier.cli.bench import app
 from kvtier.errors import UserError
-from kvtier.tools.bench.results import FAILED, Figure, Results, Run, conclusions, save, summarise
+from kvtier.tools.bench.gain import conclusions
+from kvtier.tools.bench.results import FAILED, Figure, Results, Run, load, save, summarise
 
 
 def results(times=(1.0, 1.01, 0.99), reused=99.0, failed=0, system="kvtier", **changes):
@@ -60,10 +61,22 @@ def test_unlike_results_are_refused(compare, new, cause):
         compare(results(), new)
 
 
-def test_another_kind_of_file_is_refused(tmp_path):
-    (tmp_path / "results.json").write_text("[]")
+@pytest.mark.parametrize(
+    "content",
+    [b"[]", b'{"benchmark": "\xe9"}', "{}".encode("utf-16"), b'{"settings": {"a":' + b"[" * 10**5],
+    ids=["list", "latin-1", "utf-16", "depth"],
+)
+def test_another_kind_of_file_is_refused(tmp_path, content):
+    (tmp_path / "results.json").write_bytes(content)
     with pytest.raises(UserError, match="cannot read"):
         CliRunner().invoke(app, ["compare", str(tmp_path), str(tmp_path)], catch_exceptions=False)
+
+
+def test_results_that_an_editor_has_saved_are_read(tmp_path):
+    save(results(), tmp_path)
+    file = tmp_path / "results.json"
+    file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    assert load(file) == results()
 
 
 def test_conclusions_name_the_peers_best_mode():

@@ -8,10 +8,11 @@ from kvtier.errors import UserError
 from kvtier.protocol.status import LoopStatus
 from kvtier.tools.bench.compare import compare
 from kvtier.tools.bench.node import phases
-from kvtier.tools.bench.node.engine import Engine, prompt_of
+from kvtier.tools.bench.node.engine import WireEngine
 from kvtier.tools.bench.node.watch import longest_step, slow_share
 from kvtier.tools.bench.results import load
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import scratch_server
+from kvtier.tools.harness.stand_in import hashes_of
 
 
 def bench_node(flags, folder):
@@ -39,10 +40,10 @@ def test_every_target_gets_a_figure_and_no_file_is_left(tmp_path):
 
 
 def test_a_wrong_hit_gives_no_figure():
-    with scratch_server(1 << 20) as server, Engine(server.socket, 2) as engine:
-        assert engine.store(prompt_of("stored in part", 5)) == 5
+    with scratch_server(1 << 20) as server, WireEngine(server.socket, 2) as engine:
+        assert engine.store(hashes_of("stored in part", 5)) == 5
         with pytest.raises(UserError, match="hit 5 chunks, and not 78"):
-            phases.queue_up(engine, [prompt_of("stored in part", 78)])
+            phases.queue_up(engine, [hashes_of("stored in part", 78)])
 
 
 def test_a_phase_counts_only_its_own_steps():

@@ -5,14 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from kvtier.errors import UserError
-from kvtier.tools.harness.processes import (
-    CacheServer,
-    Metrics,
-    Process,
-    free_port,
-    together,
-    wait_until,
-)
+from kvtier.tools.harness.metrics import Metrics
+from kvtier.tools.harness.processes import Process, free_port, together, wait_until
+from kvtier.tools.harness.server import CacheServer
 
 
 def web_server(folder: Path) -> Process:
@@ -71,6 +66,18 @@ def test_a_killed_process_leaves_no_shared_memory(tmp_path):
     finally:
         process.kill()
     assert not memory.exists()
+
+
+def test_no_setting_of_the_users_reaches_a_child(tmp_path, monkeypatch):
+    for name in ("KVTIER_REMOTE", "DYN_KVBM_DISK_CACHE_DIR", "LMCACHE_CONFIG_FILE", "KEPT"):
+        monkeypatch.setenv(name, "the user's")
+    log, command = tmp_path / "log", ["sh", "-c", "env; echo the end"]
+    process = Process(command, free_port(), log, {"LMCACHE_TRACK_USAGE": "false"}).start()
+    wait_until(lambda: log.read_text().endswith("the end\n"), "the variables")
+    process.kill()
+    lines = log.read_text().splitlines()
+    assert [line for line in lines if line.endswith("the user's")] == ["KEPT=the user's"]
+    assert "LMCACHE_TRACK_USAGE=false" in lines
 
 
 def test_metrics_sum_over_other_labels():

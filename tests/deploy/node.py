@@ -6,7 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kvtier.tools.harness.processes import CacheServer, Process
+from kvtier.tools.harness.processes import Process
+from kvtier.tools.harness.server import CacheServer
 from tests.deploy.chart import command_of, container_of, pod_of, variables_of
 
 # So that any user can run this Python, wherever it is installed. It allows no write or connection.

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from kvtier.tools.harness.processes import CacheServer
+from kvtier.tools.harness.server import CacheServer
 from tests.e2e.forked import ForkedEngine
 from tests.support.serving import TINY_FLAGS, TINY_SPEED, tiny_model
 

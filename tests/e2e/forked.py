@@ -11,7 +11,8 @@ import sys
 from multiprocessing import forkserver
 from unittest import mock
 
-from kvtier.tools.harness.processes import Engine, wait_until
+from kvtier.tools.harness.processes import wait_until
+from kvtier.tools.harness.vllm import Engine
 from tests.support import network
 
 PRELOADED = ["vllm.entrypoints.cli.serve", "vllm.v1.worker.cpu_worker"]

@@ -5,13 +5,9 @@ import sys
 import pytest
 
 from kvtier.tools.bench.systems import nixl
-from kvtier.tools.harness.processes import (
-    CacheServer,
-    Router,
-    free_port,
-    together,
-    wait_until,
-)
+from kvtier.tools.harness.processes import free_port, together, wait_until
+from kvtier.tools.harness.server import CacheServer
+from kvtier.tools.harness.vllm import Router
 from tests.e2e.forked import ForkedEngine
 from tests.support.serving import TINY_FLAGS, ask, prompt, recomputed, settle, sources, tiny_model
 

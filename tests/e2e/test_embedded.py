@@ -6,7 +6,9 @@ import signal
 
 import pytest
 
-from kvtier.tools.harness.processes import CacheServer, Engine, wait_until
+from kvtier.tools.harness.processes import wait_until
+from kvtier.tools.harness.server import CacheServer
+from kvtier.tools.harness.vllm import Engine
 from tests.support.serving import (
     TINY_FLAGS,
     TINY_SPEED,

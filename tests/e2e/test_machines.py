@@ -5,7 +5,8 @@ import socket
 import pytest
 from torch.distributed import TCPStore
 
-from kvtier.tools.harness.processes import HOST, CacheServer, together
+from kvtier.tools.harness.processes import HOST, together
+from kvtier.tools.harness.server import CacheServer
 from tests.e2e.forked import ForkedEngine
 from tests.e2e.models import GEMMA
 from tests.support.serving import (

@@ -7,7 +7,9 @@ import signal
 
 import pytest
 
-from kvtier.tools.harness.processes import CacheServer, Engine, Router, together, wait_until
+from kvtier.tools.harness.processes import together, wait_until
+from kvtier.tools.harness.server import CacheServer
+from kvtier.tools.harness.vllm import Engine, Router
 from tests.e2e.forked import ForkedEngine
 from tests.support.serving import (
     FLAGS,

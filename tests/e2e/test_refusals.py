@@ -6,7 +6,8 @@ import pytest
 from transformers import AutoConfig
 
 from kvtier.errors import UserError
-from kvtier.tools.harness.processes import Engine, free_port
+from kvtier.tools.harness.processes import free_port
+from kvtier.tools.harness.vllm import Engine
 from kvtier.vllm import kinds
 from tests.e2e.forked import ForkedEngine
 from tests.e2e.models import QWEN

@@ -10,7 +10,7 @@ from kvtier.engine.copiers.devices import device_for
 from kvtier.engine.copiers.gpu import Gpu
 from kvtier.engine.copiers.trials import PAGE_SIZES
 from kvtier.tools.bench.gpu.rig import engine_for, random_kv
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import scratch_server
 from kvtier.tools.harness.stand_in import hashes_of
 
 pytestmark = pytest.mark.gpu

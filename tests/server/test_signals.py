@@ -2,7 +2,7 @@ import os
 import signal
 from pathlib import Path
 
-from kvtier.tools.harness.processes import CacheServer
+from kvtier.tools.harness.server import CacheServer
 from tests.support.servers import load, store, until
 
 # The first cannot be caught, and the others do not end a process.

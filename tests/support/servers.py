@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvtier.tools.harness.processes import CacheServer, wait_until
+from kvtier.tools.harness.processes import wait_until
+from kvtier.tools.harness.server import CacheServer
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
 from tests.support import needs
 from tests.support.forking import fork

@@ -210,11 +210,14 @@ def pd(workload: options.Pd, setup: options.PdSetup) -> None:
 
 
 @_command
-def soak(workload: options.Soak, setup: options.SoakSetup) -> None:
-    """Verify every loaded byte while servers and engines are killed and files damaged."""
+def soak(workload: options.Soak, setup: options.SoakSetup, remote: options.Remote) -> None:
+    """Verify every loaded byte while servers and engines are killed and files damaged.
+
+    Without --remote, the remote tier is a directory in --disk-dir.
+    """
     from kvtier.tools.bench.soak.run import run
 
-    run(workload, setup)
+    run(workload, setup, remote)
 
 
 @_command

@@ -44,6 +44,15 @@ class _Models(Struct):
     data: list[_Model]
 
 
+def connect(timeout: float, headers: Mapping[str, str] | None = None) -> aiohttp.ClientSession:
+    """A connection each: no request queues here, or meets one that the server is closing."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(total=timeout),
+        headers=headers,
+    )
+
+
 class Client:
     """Asks one OpenAI-compatible server, and tells `progress` how the run stands.
 
@@ -82,7 +91,13 @@ class Client:
         return next((model.max_model_len for model in models if model.id == self._model), None)
 
     async def ask(
-        self, prompt: Prompt, max_tokens: int = 1, *, measured: bool = True, samples: int = 1
+        self,
+        prompt: Prompt,
+        max_tokens: int = 1,
+        *,
+        measured: bool = True,
+        samples: int = 1,
+        fields: Mapping[str, object] | None = None,
     ) -> tuple[Request, str]:
         """The request's record and the answer's text. A failure is in the record, not raised.
 
@@ -92,7 +107,8 @@ class Client:
         self.requests.append(request)
         self._open += 1
         try:
-            answer = await self._stream(request, prompt, max_tokens, samples)
+            body = self._body(prompt, max_tokens, samples) | dict(fields or {})
+            answer = await self._stream(request, body, samples)
         except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError) as error:
             request.error = f"{type(error).__name__}: {error}"[:300]
             self._failed += 1
@@ -105,7 +121,7 @@ class Client:
         )
         return request, answer
 
-    async def _stream(self, request: Request, prompt: Prompt, max_tokens: int, samples: int) -> str:
+    def _body(self, prompt: Prompt, max_tokens: int, samples: int) -> dict[str, object]:
         body = {
             "model": self._model,
             "prompt": prompt,
@@ -117,6 +133,9 @@ class Client:
         }
         if samples > 1:
             body |= {"n": samples, "temperature": 1}  # vLLM refuses several greedy samples
+        return body
+
+    async def _stream(self, request: Request, body: dict[str, object], samples: int) -> str:
         answer = ""
         first_tokens: dict[int, float] = {}
         finish_reasons: dict[int, str | None] = dict.fromkeys(range(samples))

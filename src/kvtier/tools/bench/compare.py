@@ -40,19 +40,20 @@ def _is_worse(old: Figure, new: Figure, tolerance: float) -> bool:
     return loss > max(tolerance * abs(old.value), _STANDARD_ERRORS * error, old.noise)
 
 
+def _conditions(results: Results) -> dict[str, object]:
+    unsaved = {"shape": ModelShape.DENSE, "engine": EngineName.VLLM}  # by earlier releases
+    kind = {"benchmark": results.benchmark, "paced": results.paced}
+    return kind | unsaved | results.settings | results.machine
+
+
 def _check_comparable(old: Results, new: Results) -> None:
-    before, after = (
-        {"benchmark": each.benchmark, "paced": each.paced}
-        | {"shape": ModelShape.DENSE, "engine": EngineName.VLLM}  # earlier releases saved neither
-        | each.settings
-        | each.machine
-        for each in (old, new)
-    )
-    if differences := [
+    before, after = _conditions(old), _conditions(new)
+    differences = [
         f"{name} ({before.get(name)} and {after.get(name)})"
         for name in before | after
         if before.get(name) != after.get(name)
-    ]:
+    ]
+    if differences:
         raise UserError(
             f"the results differ in {', '.join(differences[:5])}: "
             "run both with the same settings on the same machine"

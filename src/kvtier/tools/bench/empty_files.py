@@ -7,10 +7,11 @@ from pathlib import Path
 
 from kvtier.errors import UserError
 from kvtier.protocol.keys import HASH_BYTES
-from kvtier.tools.harness.processes import CacheServer
+from kvtier.tools.bench import CHUNK_TOKENS
+from kvtier.tools.harness.server import CacheServer
 
 CHUNK_BYTES = 4096
-PREFIX_POSITIONS = 20_000 // 256
+PREFIX_POSITIONS = 20_000 // CHUNK_TOKENS
 _LAYOUT = Path("kvtier", "v1")
 _SAMPLED_FILES = 4  # a server times each disk by reading a few, and finds the empty ones damaged
 _POLL_SECONDS = 0.05

@@ -5,18 +5,44 @@ from collections.abc import Sequence
 from statistics import variance
 
 from kvtier.tools.bench import offloading
-from kvtier.tools.bench.results import FAILED, Figure, Results, Run
+from kvtier.tools.bench.results import FAILED, Figure, Results, Run, failed_requests
 from kvtier.tools.bench.sglang.engines import HICACHE
 
-_RIVALS = {"no-cache": "no cache", "lmcache": "LMCache", offloading.NAME: "vLLM's offloading"}
-_RIVALS[HICACHE] = "SGLang's hierarchical cache"
+_RIVALS = {
+    "no-cache": "no cache",
+    "lmcache": "LMCache",
+    offloading.NAME: "vLLM's offloading",
+    HICACHE: "SGLang's hierarchical cache",
+}
 _LEVEL = 1.02
 _STANDARD_ERRORS = 2
 # Cases of `tiers` in which a cache has nothing to do.
 _COLD, _DEVICE_HIT = "cold", "device hit"
 
 
+def conclusions(results: Results) -> list[str]:
+    """For each case, LMCache's best mode and kvtier's headline against the others'."""
+    lines = []
+    for case, runs in results.cases().items():
+        heads = {run.system: run.figures[0] for run in runs if run.figures}
+        heads = {system: head for system, head in heads.items() if head.name != FAILED}
+        modes = [system for system in heads if system.startswith("lmcache")]
+        if len(modes) > 1:
+            pick = min if heads[modes[0]].better == "lower" else max
+            lines.append(f"{case}: LMCache's best is {pick(modes, key=lambda m: heads[m].value)}")
+        if ours := heads.pop("kvtier", None):
+            ratios = [
+                f"{ours.value / head.value:.3g}x {system}"
+                for system, head in heads.items()
+                if head.name == ours.name and head.value > 0
+            ]
+            if ratios:
+                lines.append(f"{case}: kvtier's {ours.name} is {', '.join(ratios)}")
+    return lines
+
+
 def sentences(results: Results) -> list[str]:
+    """The same for a user's own engine, at more length."""
     measured = {
         case: [run for run in runs if run.figures and run.figures[0].name != FAILED]
         for case, runs in results.cases().items()
@@ -69,5 +95,5 @@ def _verdict(our: Figure, their: Figure) -> str:
 
 
 def _failures(run: Run) -> str:
-    failed = sum(bool(request.error) for request in run.requests)
+    failed = failed_requests(run.requests).value
     return f", but {failed} of its {len(run.requests)} requests failed" if failed else ""

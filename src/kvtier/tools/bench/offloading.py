@@ -5,10 +5,10 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from kvtier.tools.bench import CHUNK_TOKENS
 from kvtier.tools.bench.facts import Shape
 
 NAME = "vllm-offloading"
-_CHUNK_TOKENS = 256
 
 
 def connector(ram: int, disk: Path, shape: Shape) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def connector(ram: int, disk: Path, shape: Shape) -> dict[str, Any]:
             # Each data-parallel rank has a pool of this size, which its shards share.
             "cpu_bytes_to_use": ram // shape.ranks,
             # As large as the other caches' chunks. By default each block is a file.
-            "blocks_per_chunk": math.ceil(_CHUNK_TOKENS / shape.block_tokens),
+            "blocks_per_chunk": math.ceil(CHUNK_TOKENS / shape.block_tokens),
             "offload_prompt_only": False,  # answers come back in the next prompt
             "secondary_tiers": [{"type": "fs", "root_dir": str(disk)}],
         },

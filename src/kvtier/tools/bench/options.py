@@ -1,7 +1,7 @@
 """The benchmarks' settings. Each field is a command-line flag, and defaults are the full runs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +10,10 @@ from typer import BadParameter, Option
 
 from kvtier.errors import UserError
 from kvtier.protocol import MAX_OPEN, MAX_SHARDS
+from kvtier.settings import ENV_PREFIX, load_settings
+from kvtier.settings.remote import remote_scheme
 from kvtier.settings.sizes import parse_size
+from kvtier.tools.simulate.times import TIME_UNIT_HELP, TimeUnit
 
 
 def _size(help: str) -> Any:
@@ -111,13 +114,15 @@ class FleetSetup(PacedSetup):
 
 @dataclass
 class SoakSetup(Setup):
-    """Has no shape: its worker checks the KV of a dense model."""
-
     device: Device = 100_000_000
     ram: Ram = 200_000_000
     disk_size: DiskSize = 800_000_000
     prefill_speed: PrefillSpeed = PacedSetup.prefill_speed
-    bytes_per_token: BytesPerToken = 4096
+    bytes_per_token: BytesPerToken = 6144
+    shape: Annotated[
+        ModelShape | None,
+        Option(help="Run only this model's two engines.", show_default="each model's"),
+    ] = None
 
 
 @dataclass
@@ -158,10 +163,27 @@ class MultiRound:
 
 
 @dataclass
-class Fleet:
-    remote: Annotated[str, Option(help="The store that the nodes share.", show_default=False)] = ""
+class Remote:
+    remote: Annotated[str, Option(help="The remote tier's URL.", show_default=False)] = ""
     remote_size: Annotated[str, Option(metavar="SIZE", help="As for `kvtier serve`.")] = ""
     remote_lend: Annotated[str, Option(metavar="SIZE", help="As for `kvtier serve`.")] = ""
+
+    def variables(self) -> dict[str, str]:
+        """For a server, once checked. As a flag, the URL would show its password in `ps`."""
+        load_settings(self._given(), {})
+        return {ENV_PREFIX + name.upper(): value for name, value in self._given().items()}
+
+    def shown(self) -> dict[str, str]:
+        """For the results, which get only the URL's scheme."""
+        return self._given() | {"remote": remote_scheme(self.remote) or "file"}
+
+    def _given(self) -> dict[str, str]:
+        values = {field.name: getattr(self, field.name) for field in fields(Remote)}
+        return {name: value for name, value in values.items() if value}
+
+
+@dataclass
+class Fleet(Remote):
     nodes: Annotated[int, Option(min=2, max=64, help="Nodes, each with one engine.")] = 2
 
 
@@ -179,6 +201,7 @@ class Replay:
     length_scale: Annotated[
         float, Option(min=1e-6, max=1000, help="Multiply the lengths of prompts and answers.")
     ] = 1
+    time_unit: Annotated[TimeUnit | None, Option(case_sensitive=False, help=TIME_UNIT_HELP)] = None
 
 
 @dataclass
@@ -224,7 +247,7 @@ class Pd:
 @dataclass
 class Soak:
     minutes: Annotated[float, Option(min=0.1, max=1e5, help="How long to run.")] = 30
-    fault_seconds: Annotated[float, Option(min=0.1, help="Mean time between faults.")] = 8
+    fault_seconds: Annotated[float, Option(min=0.1, help="Mean time between faults.")] = 5
     seed: Annotated[int, Option(help="Chooses the faults and the traffic.")] = 0
 
 

@@ -10,7 +10,7 @@ from kvtier.settings.sizes import format_size
 from kvtier.tools.bench.options import ModelShape
 from kvtier.tools.bench.sglang.engines import cpu_engine
 from kvtier.tools.bench.text import WORDS
-from kvtier.tools.harness.processes import BaseEngine, Engine
+from kvtier.tools.harness.vllm import BaseEngine, Engine
 
 BLOCK_TOKENS = 128
 _STEP_TOKENS = 6144

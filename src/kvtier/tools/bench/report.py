@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kvtier.tools.bench import gain
-from kvtier.tools.bench.results import Results, Run, conclusions
+from kvtier.tools.bench.results import Results, Run
 
 _STYLE = """
 body { font: 15px/1.5 sans-serif; color: #1f2937; max-width: 900px; margin: 2em auto; }
@@ -32,12 +32,12 @@ def can_plot() -> bool:
 def summary(results: Results) -> list[str]:
     """What a report opens with."""
     own_engine = "command" in results.settings
-    return gain.sentences(results) if own_engine else conclusions(results)
+    return gain.sentences(results) if own_engine else gain.conclusions(results)
 
 
 def write(results: Results, folder: Path, with_charts: bool = True) -> None:
     title = escape(f"kvtier bench {results.title}")
-    parts = [f"<h1>{title}</h1>", _PACED * results.paced]
+    parts = [f"<h1>{title}</h1>", _PACED if results.paced else ""]
     parts += [f"<p>{escape(line)}.</p>" for line in summary(results)]
     parts += [f'<p class="note">{escape(note)}</p>' for note in results.notes]
     parts += [f"<pre>{escape(error)}</pre>" for error in results.errors]

@@ -14,13 +14,14 @@ from kvtier.errors import UserError
 from kvtier.settings.sizes import format_size
 
 FAILED = "failed requests"
+Better = Literal["higher", "lower"]
 
 
 class Figure(Struct):
     name: str
     value: float
     unit: str
-    better: Literal["higher", "lower"]
+    better: Better
     samples: list[float] = []
     limit: float | None = None  # the hardware's figure that `value` is compared with
     noise: float = 0  # a change up to this size means nothing, however small `value` is
@@ -86,7 +87,7 @@ def summarise(
     samples: Sequence[float],
     average: Callable[[Sequence[float]], float] = statistics.median,
     unit: str = "s",
-    better: Literal["higher", "lower"] = "lower",
+    better: Better = "lower",
 ) -> list[Figure]:
     """One figure, or none if no request gave a sample."""
     return [Figure(name, average(samples), unit, better, list(samples))] if samples else []
@@ -96,34 +97,19 @@ def first_token_times(requests: Iterable[Request]) -> list[float]:
     return [r.ttft for r in requests if r.measured and not r.error and r.ttft is not None]
 
 
-def conclusions(results: Results) -> list[str]:
-    """For each case, LMCache's best mode and kvtier's headline against the others'."""
-    lines = []
-    for case, runs in results.cases().items():
-        heads = {run.system: run.figures[0] for run in runs if run.figures}
-        heads = {system: head for system, head in heads.items() if head.name != FAILED}
-        modes = [system for system in heads if system.startswith("lmcache")]
-        if len(modes) > 1:
-            pick = min if heads[modes[0]].better == "lower" else max
-            lines.append(f"{case}: LMCache's best is {pick(modes, key=lambda m: heads[m].value)}")
-        if ours := heads.pop("kvtier", None):
-            ratios = [
-                f"{ours.value / head.value:.3g}x {system}"
-                for system, head in heads.items()
-                if head.name == ours.name and head.value > 0
-            ]
-            if ratios:
-                lines.append(f"{case}: kvtier's {ours.name} is {', '.join(ratios)}")
-    return lines
+def failed_requests(requests: Iterable[Request]) -> Figure:
+    return Figure(FAILED, len([request for request in requests if request.error]), "", "lower")
 
 
 def load(path: Path) -> Results:
     """Read a results.json, given the file or its folder."""
     path = path / "results.json" if os.path.isdir(path) else path
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Results)
-    except (OSError, msgspec.DecodeError) as error:
-        raise UserError(f"cannot read {path}: {error}. Give a benchmark's results.json") from None
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Results)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise UserError(
+            f"cannot read {path}: {error}. Give a benchmark's results.json, in UTF-8"
+        ) from None
 
 
 def save(results: Results, folder: Path) -> None:

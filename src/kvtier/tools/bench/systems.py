@@ -17,15 +17,9 @@ from kvtier.tools.bench.lmcache import LMCacheServer
 from kvtier.tools.bench.options import EngineName, ModelShape, PacedSetup, Setup
 from kvtier.tools.bench.paced import BLOCK_TOKENS, PacedEngine, least_bytes_per_token, paced_sglang
 from kvtier.tools.bench.sglang.engines import HICACHE_MODES, add_hicache, crowd_device
-from kvtier.tools.harness.processes import (
-    HOST,
-    BaseEngine,
-    CacheServer,
-    Process,
-    Router,
-    free_port,
-    wait_until,
-)
+from kvtier.tools.harness.processes import HOST, Process, free_port, wait_until
+from kvtier.tools.harness.server import CacheServer
+from kvtier.tools.harness.vllm import BaseEngine
 
 STALL = "stall milliseconds"
 _STORE_LAG = 0.5  # stores and counters follow a reply by a moment
@@ -117,15 +111,6 @@ class Plain(System):
     def __init__(self, name: str, engine: BaseEngine) -> None:
         super().__init__(name, engine.url, engine.model)
         self.engines, self.processes = [engine], [engine]
-
-
-class Disaggregated(System):
-    """A prefiller and a decoder behind vllm-router."""
-
-    def __init__(self, name: str, prefiller: BaseEngine, decoder: BaseEngine, log: Path) -> None:
-        router = Router([prefiller.url], [decoder.url], log)
-        super().__init__(name, router.url, decoder.model)
-        self.engines, self.processes = [prefiller, decoder], [prefiller, decoder, router]
 
 
 class KVTier(System):
@@ -222,8 +207,6 @@ def build(
     name: str,
     setup: Setup,
     make_engine: EngineFactory,
-    *,
-    disaggregated: bool,
     socket: Path,
     disk: Path,
     logs: Path,
@@ -232,49 +215,32 @@ def build(
     """The named system, not yet started."""
 
     def engine(
-        part: str, connector: Mapping[str, Any] | None = None, env: Mapping[str, str] | None = None
+        connector: Mapping[str, Any] | None = None, env: Mapping[str, str] | None = None
     ) -> BaseEngine:
-        return make_engine(name, logs / f"{name}-{part}.log", connector, env or {})
+        return make_engine(name, logs / f"{name}-engine.log", connector, env or {})
 
-    server_log, router_log = logs / f"{name}-server.log", logs / f"{name}-router.log"
-    roles = ("kv_producer", "kv_consumer")
+    server_log = logs / f"{name}-server.log"
     if name == "kvtier":
-        flags = [
-            "--ram",
-            f"{setup.ram}B",
-            "--disk",
-            str(disk),
-            "--disk-size",
-            f"{setup.disk_size}B",
-        ]
-        server = CacheServer(*flags, *split_flags(setup.serve_flags), socket=socket, log=server_log)
-        if not disaggregated:
-            return KVTier(Plain(name, engine("engine", server.connector())), server)
-        prefiller, decoder = (engine(role, server.connector(role)) for role in roles)
-        return KVTier(Disaggregated(name, prefiller, decoder, router_log), server)
-    if name == "nixl":
-        prefiller, decoder = (engine(role, *nixl(role)) for role in roles)
-        return Disaggregated(name, prefiller, decoder, router_log)
+        server = CacheServer(*server_flags(setup, disk), socket=socket, log=server_log)
+        return KVTier(Plain(name, engine(server.connector())), server)
     if name.startswith("lmcache"):
         peer = LMCacheServer(name, setup, disk, server_log, shape)
-        return LMCache(name, engine("engine", peer.connector, peer.env), peer)
+        return LMCache(name, engine(peer.connector, peer.env), peer)
     if name == offloading.NAME:
         assert shape, "only a user's engine can be on a GPU"
         connector = offloading.connector(setup.ram, disk, shape)
-        offloader = engine("engine", connector)
+        offloader = engine(connector)
         offloader.after_stop = partial(offloading.remove_pools, connector["engine_id"])
         return Offloading(name, offloader, disk, setup.disk_size)
     if name in HICACHE_MODES:
         size = ["--hicache-ratio", str(setup.ram / setup.device)]
         if shape:  # a user's engine, whose device may have any size. This is for each rank, in GB
-            size = [
-                "--hicache-size",
-                str(max(1, setup.ram // (shape.ranks * shape.shards * 10**9))),
-            ]
-        hierarchical = engine("engine")
+            gigabytes = max(1, setup.ram // (shape.ranks * shape.shards * 10**9))
+            size = ["--hicache-size", str(gigabytes)]
+        hierarchical = engine()
         add_hicache(hierarchical, disk, setup.disk_size, *size, *HICACHE_MODES[name])
         return HiCache(name, hierarchical)
-    return Plain(name, engine("engine"))
+    return Plain(name, engine())
 
 
 def nixl(role: str) -> tuple[dict[str, str], dict[str, str]]:
@@ -282,6 +248,11 @@ def nixl(role: str) -> tuple[dict[str, str], dict[str, str]]:
     env = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,sm,self"}
     env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": HOST, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
     return {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}, env
+
+
+def server_flags(setup: Setup, disk: Path) -> list[str]:
+    tiers = ["--ram", f"{setup.ram}B", "--disk", str(disk), "--disk-size", f"{setup.disk_size}B"]
+    return tiers + split_flags(setup.serve_flags)
 
 
 def split_flags(flags: str) -> list[str]:

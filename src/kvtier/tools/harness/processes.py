@@ -1,4 +1,4 @@
-"""Engines, cache servers and routers as child processes that never outlive their owner's block.
+"""Services as child processes that never outlive their owner's block.
 
 Entering a `with` block starts a process and waits until it is ready. To start several at once,
 use `together`.
@@ -19,15 +19,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPException
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
-
-import msgspec
-from prometheus_client.parser import text_string_to_metric_families
+from typing import Self
 
 from kvtier.errors import UserError
-from kvtier.protocol.status import DiskStatus, Status
 from kvtier.settings import ENV_PREFIX
 from kvtier.tools.harness import interrupts
+from kvtier.tools.harness.metrics import Metrics
 
 HOST = "127.0.0.1"
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -36,23 +33,7 @@ _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _PORTS = range(10_000, 29_000)
 _ports = chain(_PORTS[(_first := random.randrange(len(_PORTS))) :], _PORTS[:_first])
 _TRACKER_SECONDS = 30
-
-_VLLM_SOURCES = {
-    "local_cache_hit": "device",
-    "external_kv_transfer": "external",
-    "local_compute": "computed",
-}
-VLLM_ENV = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "VLLM_SERVER_DEV_MODE": "1",  # adds /reset_prefix_cache and /server_info
-}
-_ENGINE_ENV = VLLM_ENV | {
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_HOST_IP": HOST,
-    # Keeps a single worker in the scheduler's process, as on a GPU: one import of vLLM fewer.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-}
+_SETTINGS = (ENV_PREFIX, "DYN_KVBM_", "LMCACHE_")  # the variables that kvtier reads
 
 
 def free_port() -> int:
@@ -69,7 +50,7 @@ def find_program(name: str) -> str | None:
     return shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
 
 
-def _program(name: str) -> str:
+def require_program(name: str) -> str:
     if path := find_program(name):
         return path
     raise UserError(f"{name} was not found: install it in the environment that kvtier runs in")
@@ -77,7 +58,14 @@ def _program(name: str) -> str:
 
 def _inherited() -> dict[str, str]:
     """The user's settings may name a production server's disk or remote."""
-    return {k: v for k, v in os.environ.items() if not k.startswith((ENV_PREFIX, "DYN_KVBM_"))}
+    return {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
+
+
+def resident_bytes(pid: int, *kinds: str) -> int:
+    """Of these kinds: Anon, File or Shmem."""
+    with open(f"/proc/{pid}/status") as lines:
+        rows = [line.split() for line in lines if line.startswith("Rss")]
+    return sum(1024 * int(size) for name, size, _ in rows if name[3:-1] in kinds)
 
 
 def wait_until(condition: Callable[[], object], what: str, timeout: float = 120) -> None:
@@ -146,6 +134,10 @@ class Process:
         assert self._child, "the process is not running"
         return self._child.pid
 
+    def pids(self) -> list[int]:
+        """Its own and its children's."""
+        return _members(self.pid)
+
     def start(self) -> Self:
         """Start without waiting. A running process is left alone; an ended one starts again."""
         if self._child is None or self._child.poll() is not None:
@@ -210,7 +202,7 @@ class Process:
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         _NO_PROXY.open(request, timeout=timeout).close()
 
-    def metrics(self) -> "Metrics":
+    def metrics(self) -> Metrics:
         return Metrics(self.call("/metrics"))
 
     def is_ready(self) -> bool:
@@ -231,126 +223,3 @@ def together(*processes: Process, timeout: float = 600) -> Iterator[None]:
             process.start()
         wait_until(lambda: all([p.is_ready() for p in processes]), "start-up", timeout)  # noqa: C419
         yield
-
-
-class Metrics:
-    """One scrape of a Prometheus endpoint."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.samples = [
-            s for family in text_string_to_metric_families(text) for s in family.samples
-        ]
-
-    def total(self, name: str, **labels: str) -> float:
-        """The sum of the samples that have this name and at least these labels."""
-        return sum(
-            s.value for s in self.samples if s.name == name and labels.items() <= s.labels.items()
-        )
-
-    def by(self, name: str, label: str) -> dict[str, float]:
-        """Totals for each value of a label."""
-        values = dict.fromkeys(s.labels[label] for s in self.samples if s.name == name)
-        return {value: self.total(name, **{label: value}) for value in values}
-
-
-class BaseEngine(Process):
-    """An engine, whatever command starts it. The routes are vLLM's."""
-
-    model = ""
-
-    def prompt_tokens(self) -> dict[str, float]:
-        """So far, by source."""
-        totals = self.metrics().by("vllm:prompt_tokens_by_source_total", "source")
-        return {_VLLM_SOURCES.get(name, name): count for name, count in totals.items()}
-
-    def reset_device_cache(self, connector_too: bool = False) -> None:
-        """Empty the device cache. vLLM refuses while a request or a store holds blocks."""
-        path = "/reset_prefix_cache" + "?reset_external=true" * connector_too
-        wait_until(
-            lambda: json.loads(self.call(path, "POST"))["success"],
-            f"the engine to release its blocks: see {self.log}",
-        )
-
-
-class Engine(BaseEngine):
-    """`vllm serve` on CPU. `vllm_args` come last, so they override the flags given here."""
-
-    def __init__(
-        self,
-        model: str | Path,
-        *vllm_args: str,
-        connector: Mapping[str, Any] | None = None,
-        env: Mapping[str, str] | None = None,
-        log: Path,
-    ) -> None:
-        self.model, port = str(model), free_port()
-        command = [_program("vllm"), "serve", self.model, "--host", HOST, "--port", str(port)]
-        command += ["--enforce-eager", "--enable-prompt-tokens-details"]
-        for flag, default in {"--dtype": "float32", "--kv-cache-memory-bytes": "500000000"}.items():
-            if flag not in vllm_args:
-                command += [flag, default]
-        if connector:
-            command += ["--kv-transfer-config", json.dumps(connector)]
-        super().__init__([*command, *vllm_args], port, log, _ENGINE_ENV | dict(env or {}))
-
-
-class CacheServer(Process):
-    """`kvtier serve`. It keeps its socket and its port when it is started again."""
-
-    def __init__(
-        self, *serve_flags: str, socket: Path, log: Path, env: Mapping[str, str] | None = None
-    ) -> None:
-        self.socket, port = socket, free_port()
-        command = [sys.executable, "-m", "kvtier", "serve", "--socket", str(socket)]
-        super().__init__([*command, "--http-port", str(port), *serve_flags], port, log, env)
-
-    def connector(self, role: str = "kv_both", **extra: object) -> dict[str, Any]:
-        return {
-            "kv_connector": "KVTierConnector",
-            "kv_role": role,
-            "kv_connector_module_path": "kvtier.vllm",
-            "kv_connector_extra_config": {"socket": str(self.socket), **extra},
-        }
-
-    def status(self) -> Any:
-        """As JSON, which is what users' programs see."""
-        return json.loads(self.call("/status"))
-
-    def state(self) -> Status:
-        return msgspec.json.decode(self.call("/status"), type=Status)
-
-    def disk(self) -> DiskStatus:
-        disk = self.state().tiers.disk
-        assert disk is not None
-        return disk
-
-    def clear(self, tier: str = "all") -> None:
-        self.call(f"/clear?tier={tier}", "POST")
-
-    def wait_for_engines(self, count: int = 1) -> None:
-        def connected() -> bool:
-            engines = self.state().engines
-            for engine in engines:
-                if engine.trouble:
-                    raise UserError(f"the engine serves without the cache: {engine.trouble}")
-            return len([engine for engine in engines if engine.ready]) >= count
-
-        wait_until(connected, f"{count} engine(s) to connect to the cache server: see {self.log}")
-
-
-class Router(Process):
-    """`vllm-router` in front of engines. If there are decoders too, those only prefill."""
-
-    def __init__(self, urls: Sequence[str], decode_urls: Sequence[str], log: Path) -> None:
-        port = free_port()
-        command = [_program("vllm-router"), "--host", HOST, "--port", str(port)]
-        command += ["--prometheus-host", HOST, "--prometheus-port", str(free_port())]
-        command += ["--policy", "round_robin", "--worker-startup-check-interval", "1"]
-        if decode_urls:
-            command += ["--vllm-pd-disaggregation"]
-            command += [word for url in urls for word in ("--prefill", url)]
-            command += [word for url in decode_urls for word in ("--decode", url)]
-        else:
-            command += ["--worker-urls", *urls]
-        super().__init__(command, port, log)

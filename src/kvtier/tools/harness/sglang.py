@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.error import HTTPError
 
-from kvtier.tools.harness.processes import HOST, BaseEngine, free_port, wait_until
+from kvtier.tools.harness.processes import HOST, free_port, wait_until
+from kvtier.tools.harness.vllm import BaseEngine
 
 SGLANG_ENV = {
     "HF_HUB_DISABLE_TELEMETRY": "1",

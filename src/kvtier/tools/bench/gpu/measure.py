@@ -17,11 +17,12 @@ from kvtier.engine.copiers.trials import PAGE_SIZES
 from kvtier.engine.layout import Layout, Pages
 from kvtier.engine.transfer import Load, Store, Transfer
 from kvtier.protocol.mapping import map_pool, populate
+from kvtier.tools.bench import CHUNK_TOKENS
 from kvtier.tools.bench.gpu.model import VOCABULARY, Transformer
 from kvtier.tools.bench.gpu.rig import BLOCK_TOKENS, engine_for, finish_work, random_kv
-from kvtier.tools.bench.hardware.rig import CHUNK_TOKENS, in_turns, timed
+from kvtier.tools.bench.hardware.rig import in_turns, timed
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import scratch_server
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 _LAYERS = 32

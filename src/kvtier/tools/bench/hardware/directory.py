@@ -1,6 +1,6 @@
 """A shared directory's speed, and how well its size holds. Each uses a new folder within it."""
 
-import itertools
+import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +12,8 @@ from kvtier.errors import UserError
 from kvtier.tools.bench.hardware import limits, rig
 from kvtier.tools.bench.hardware.rig import CHUNK_BYTES
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.harness.processes import CacheServer, wait_until
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.processes import wait_until
+from kvtier.tools.harness.server import CacheServer, scratch_server
 from kvtier.tools.harness.stand_in import hashes_of
 
 _WRITERS = 4
@@ -42,7 +42,8 @@ def reads(directory: str, chunks: int = 224, repeats: int = 7) -> list[Figure]:
 
 def size(directory: str, chunks: int = 400, fills: int = 4) -> list[Figure]:
     """Four servers write it over so many times at full speed. One is killed half way."""
-    wanted, prompts = chunks * CHUNK_BYTES, -(-fills * chunks // (_WRITERS * _PROMPT_CHUNKS))
+    wanted = chunks * CHUNK_BYTES
+    prompts = math.ceil(fills * chunks / (_WRITERS * _PROMPT_CHUNKS))
     with _folder_in(directory) as folder, ExitStack() as stack:
 
         def write(server: CacheServer, dies: bool) -> None:
@@ -58,8 +59,7 @@ def size(directory: str, chunks: int = 400, fills: int = 4) -> list[Figure]:
         ram, flags = 3 * _PROMPT_CHUNKS * CHUNK_BYTES, _flags(folder, wanted)
         servers = [stack.enter_context(scratch_server(ram, *flags)) for _ in range(_WRITERS)]
         threads = stack.enter_context(ThreadPoolExecutor(_WRITERS))
-        dying = itertools.chain([True], itertools.repeat(False))
-        writers = [threads.submit(write, *pair) for pair in zip(servers, dying, strict=False)]
+        writers = [threads.submit(write, server, server is servers[0]) for server in servers]
         largest = 0
         while not all(writer.done() for writer in writers):
             time.sleep(0.01)

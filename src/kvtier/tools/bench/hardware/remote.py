@@ -26,8 +26,8 @@ from kvtier.tools.bench.hardware import rig
 from kvtier.tools.bench.hardware.limits import Sample
 from kvtier.tools.bench.hardware.rig import CHUNK_BYTES
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.harness.processes import HOST, CacheServer, wait_until
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.processes import HOST, wait_until
+from kvtier.tools.harness.server import CacheServer, scratch_server
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 _LOOKUP_CHUNKS = 80
@@ -70,8 +70,10 @@ def outage(url: str, repeats: int = 300) -> list[Figure]:
     with socket.socket() as refusing, ExitStack() as stack:
         refusing.bind((HOST, 0))
         address = f"{HOST}:{refusing.getsockname()[1]}"
-        dead = f"s3://b?endpoint=http://{address}" if _is_s3(url) else f"valkey://{address}"
-        dead = f"mooncake://{address}" if remote_scheme(url) == "mooncake" else dead
+        dead = {
+            "s3": f"s3://b?endpoint=http://{address}",
+            "mooncake": f"mooncake://{address}",
+        }.get(remote_scheme(url), f"valkey://{address}")
         env = {"KVTIER_REMOTE": dead, "AWS_ACCESS_KEY_ID": "none", "AWS_SECRET_ACCESS_KEY": "none"}
         down = stack.enter_context(scratch_server(1 << 24, env=env | {"NO_PROXY": HOST}))
         without = stack.enter_context(scratch_server(1 << 24))
@@ -88,7 +90,7 @@ def outage(url: str, repeats: int = 300) -> list[Figure]:
 
 
 def _limits(url: str, backend: Any, keys: list[bytes]) -> dict[str, Sample]:
-    if _is_s3(url):
+    if remote_scheme(url) == "s3":
         from kvtier.backends.s3 import path_of
 
         return {"obstore": _bare(lambda key: backend.bucket.get(path_of(key)).bytes(), keys)}
@@ -99,14 +101,8 @@ def _limits(url: str, backend: Any, keys: list[bytes]) -> dict[str, Sample]:
     plain = parts.scheme in ("valkey", "redis") and "@" not in parts.netloc
     if plain and not hasattr(client, "get_nodes") and shutil.which("valkey-benchmark"):
         command = ["valkey-benchmark", "-h", str(parts.hostname), "-p", str(parts.port or 6379)]
-        command += [
-            "--dbnum",
-            parts.path.strip("/") or "0",
-            "--csv",
-            "-c",
-            str(RemoteTier.read_depth),
-        ]
-        command += ["-n", str(4 * len(keys)), "GET", backend.entry(keys[0]).decode()]
+        command += ["--dbnum", parts.path.strip("/") or "0", "-c", str(RemoteTier.read_depth)]
+        command += ["--csv", "-n", str(4 * len(keys)), "GET", backend.entry(keys[0]).decode()]
 
         def benchmark() -> float:
             (row,) = csv.DictReader(subprocess.check_output(command, text=True).splitlines())
@@ -148,7 +144,3 @@ def _bare_mooncake(backend: Mooncake, keys: list[bytes]) -> dict[str, Sample]:
         "Mooncake's client in one call": speed(lambda: get(range(len(keys)))),
         "Mooncake's client, a call a chunk": speed(one_by_one),
     }
-
-
-def _is_s3(url: str) -> bool:
-    return urlsplit(url).scheme == "s3"

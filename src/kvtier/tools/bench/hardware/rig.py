@@ -8,14 +8,15 @@ import numpy as np
 
 from kvtier.errors import UserError
 from kvtier.protocol import SKIP
+from kvtier.tools.bench import CHUNK_TOKENS
 from kvtier.tools.bench.hardware.limits import Sample
-from kvtier.tools.bench.results import Figure
-from kvtier.tools.harness.processes import CacheServer, wait_until
+from kvtier.tools.bench.results import Better, Figure
+from kvtier.tools.harness.processes import resident_bytes, wait_until
+from kvtier.tools.harness.server import CacheServer
 from kvtier.tools.harness.stand_in import StandIn
 
 LAYERS = 36
 TOKEN_BYTES = 512  # in each layer
-CHUNK_TOKENS = 256
 CHUNK_BYTES = LAYERS * TOKEN_BYTES * CHUNK_TOKENS
 
 
@@ -34,11 +35,14 @@ def engine_for(server: CacheServer, chunks: int, block_tokens: int = 128) -> Sta
 
 def in_turns(name: str, unit: str, ours: Sample, limit: Sample | None, repeats: int) -> Figure:
     """Medians of alternate samples, so that a busy spell on the machine slows both."""
-    samples, limits = zip(*[(ours(), limit() if limit else 0) for _ in range(repeats)], strict=True)
-    value, beside = statistics.median(samples), statistics.median(limits) or None
-    return Figure(
-        name, value, unit, "higher" if unit.endswith("/s") else "lower", [*samples], beside
-    )
+    samples, limits = [], []
+    for _ in range(repeats):
+        samples.append(ours())
+        if limit:
+            limits.append(limit())
+    beside = statistics.median(limits) if limits else None
+    better: Better = "higher" if unit.endswith("/s") else "lower"
+    return Figure(name, statistics.median(samples), unit, better, samples, beside)
 
 
 def timed(move: Callable[[], int], chunks: int) -> float:
@@ -85,6 +89,4 @@ def read_speed(server: CacheServer, engine: StandIn, prefix_hashes: list[bytes])
 
 def own_memory(server: CacheServer) -> int:
     """All that is resident but the pool."""
-    with open(f"/proc/{server.pid}/status") as lines:
-        fields = dict(line.split()[:2] for line in lines if line.startswith("Rss"))
-    return 1024 * (int(fields["RssAnon:"]) + int(fields["RssFile:"]))
+    return resident_bytes(server.pid, "Anon", "File")

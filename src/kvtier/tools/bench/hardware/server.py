@@ -13,7 +13,7 @@ from kvtier.protocol.keys import SHARD_ID_BYTES
 from kvtier.tools.bench import empty_files
 from kvtier.tools.bench.hardware import limits, rig
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import scratch_server
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
 
 _START_SECONDS = 1.0

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from kvtier.tools.bench.hardware import limits, rig
 from kvtier.tools.bench.hardware.rig import CHUNK_BYTES
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.harness.scratch import scratch_server
+from kvtier.tools.harness.server import scratch_server
 from kvtier.tools.harness.stand_in import hashes_of
 
 _MEMORY_TARGET = 100e6

@@ -15,16 +15,12 @@ from kvtier.protocol import ToClient, keys
 from kvtier.protocol.client import dial
 from kvtier.protocol.geometry import Group
 from kvtier.protocol.wire import Wire, frame
+from kvtier.tools.bench import CHUNK_TOKENS
 from kvtier.tools.bench.empty_files import CHUNK_BYTES
 
-_CHUNK_TOKENS = 256
 _TIMEOUT_SECONDS = 300.0
 
 Prompt = list[bytes]  # a prefix hash for each position
-
-
-def prompt_of(name: str, positions: int) -> Prompt:
-    return [keys.prefix_hash(name.encode(), number.to_bytes(8)) for number in range(positions)]
 
 
 def shard_ids(tp: int) -> list[bytes]:
@@ -32,8 +28,8 @@ def shard_ids(tp: int) -> list[bytes]:
 
 
 @dataclass
-class Request:
-    ticket: int
+class Ticket:
+    number: int
     prompt: Prompt
     sent: float
     answer_seconds: float = 0  # until the first answer; 0 while there is none
@@ -41,14 +37,14 @@ class Request:
     hit: int = 0  # by the latest answer
 
 
-class Engine:
+class WireEngine:
     """A scheduler's connection and one for each shard. It runs one transfer at a time."""
 
     def __init__(self, socket: Path, tp: int) -> None:
         self.tp = tp
         self.command_running = False
         self._numbers = itertools.count(1)
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, Ticket] = {}
         self._unanswered = 0  # hellos, first lookups and pings
         self._job_chunks = 0
         self._granted: dict[Wire[ToClient], int] = {}
@@ -57,7 +53,7 @@ class Engine:
         self._wires: dict[int, Wire[ToClient]] = {}
 
         name = f"tp{tp}-{os.urandom(4).hex()}"
-        groups = (Group(_CHUNK_TOKENS),)
+        groups = (Group(CHUNK_TOKENS),)
         hello = protocol.SchedulerHello(name, name, "stand-in", "kv_both", {}, groups, tp)
         self._scheduler = self._connect(socket, hello)
         self._workers = []
@@ -73,24 +69,24 @@ class Engine:
         for wire in self._wires.values():
             wire.close()
 
-    def look_up(self, prompts: list[Prompt]) -> list[Request]:
+    def look_up(self, prompts: list[Prompt]) -> list[Ticket]:
         """Sends them in one burst, and returns when each has an answer."""
         requests = []
         for prompt in prompts:
-            ticket, tokens = next(self._numbers), len(prompt) * _CHUNK_TOKENS + 1
-            self._requests[ticket] = Request(ticket, prompt, time.perf_counter())
+            ticket, tokens = next(self._numbers), len(prompt) * CHUNK_TOKENS + 1
+            self._requests[ticket] = Ticket(ticket, prompt, time.perf_counter())
             requests.append(self._requests[ticket])
             self._scheduler.send(protocol.Lookup(ticket, prompt, prompt_tokens=tokens))
         self._unanswered += len(prompts)
         self._wait_for_answers()
         return requests
 
-    def serve(self, request: Request) -> int:
+    def serve(self, request: Ticket) -> int:
         """Loads the hit and ends the request. Returns the positions that every shard got."""
         loaded = self._transfer(protocol.Load, request, request.hit)
-        computed = (len(request.prompt) - loaded) * _CHUNK_TOKENS + 1
-        tokens: dict[protocol.Source, int] = {"disk": loaded * _CHUNK_TOKENS, "computed": computed}
-        self._scheduler.send(protocol.Started(request.ticket, tokens))
+        computed = (len(request.prompt) - loaded) * CHUNK_TOKENS + 1
+        tokens: dict[protocol.Source, int] = {"disk": loaded * CHUNK_TOKENS, "computed": computed}
+        self._scheduler.send(protocol.Started(request.number, tokens))
         self.close(request)
         return loaded
 
@@ -99,18 +95,18 @@ class Engine:
         [request] = self.look_up([prompt])
         if request.hit:
             raise UserError(f"A prompt that was never stored hit {request.hit} chunks")
-        computed = len(prompt) * _CHUNK_TOKENS + 1
-        self._scheduler.send(protocol.Started(request.ticket, {"computed": computed}))
+        computed = len(prompt) * CHUNK_TOKENS + 1
+        self._scheduler.send(protocol.Started(request.number, {"computed": computed}))
         stored = self._transfer(protocol.Store, request, len(prompt))
         self.close(request)
         return stored
 
-    def close(self, *requests: Request) -> None:
+    def close(self, *requests: Ticket) -> None:
         """Returns when the server has read this, so that its cost falls on no later request."""
         for request in requests:
-            del self._requests[request.ticket]
+            del self._requests[request.number]
             # In one write with the ping, which then costs the server no step of its own.
-            self._scheduler.unsent += frame(protocol.Close(request.ticket))
+            self._scheduler.unsent += frame(protocol.Close(request.number))
         self._scheduler.send(protocol.Ping())
         self._unanswered += 1
         self._wait_for_answers()
@@ -126,14 +122,14 @@ class Engine:
         self._unanswered += 1
         return wire
 
-    def _transfer(self, kind: type[protocol.Transfer], request: Request, positions: int) -> int:
+    def _transfer(self, kind: type[protocol.Transfer], request: Ticket, positions: int) -> int:
         if not positions:
             return 0
         chunks, parent = [], None
         for prefix_hash in request.prompt[:positions]:
             chunks.append(protocol.ChunkKey(0, prefix_hash, 1, parent))
             parent = prefix_hash
-        transfer = kind(next(self._numbers), request.ticket, chunks)
+        transfer = kind(next(self._numbers), request.number, chunks)
         self._job_chunks = positions
         self._granted = dict.fromkeys(self._workers, 0)
         self._copying = set(self._workers)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from kvtier.errors import UserError
-from kvtier.tools.bench.node.engine import Engine, Prompt, Request
+from kvtier.tools.bench.node.engine import Prompt, Ticket, WireEngine
 from kvtier.tools.bench.node.rig import Rig
 from kvtier.tools.bench.node.watch import cpu_seconds_at_rest
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.harness.processes import CacheServer
+from kvtier.tools.harness.server import CacheServer
 
 _ROUNDS = 7
 _BURST = 25
@@ -27,7 +27,7 @@ class _Costs:
 def measure(rig: Rig, server: CacheServer, on_disk: bool) -> list[Figure]:
     """The two engines take turns, so that a busy spell on the machine slows both."""
     wide, narrow = _Costs(), _Costs()
-    with Engine(server.socket, rig.tp) as engine, Engine(server.socket, 1) as tp1_engine:
+    with WireEngine(server.socket, rig.tp) as engine, WireEngine(server.socket, 1) as tp1_engine:
         for _ in range(_ROUNDS):
             if on_disk:
                 server.clear("ram")
@@ -42,7 +42,7 @@ def measure(rig: Rig, server: CacheServer, on_disk: bool) -> list[Figure]:
 
 
 def _round(
-    server: CacheServer, engine: Engine, documents: list[Prompt], on_disk: bool, costs: _Costs
+    server: CacheServer, engine: WireEngine, documents: list[Prompt], on_disk: bool, costs: _Costs
 ) -> None:
     """One at a time for the round trips, and then in bursts, as on a busy node, for the CPU."""
     for document in documents:
@@ -55,7 +55,7 @@ def _round(
     costs.cpu.append(1000 * (cpu_seconds_at_rest(server) - before) / len(documents))
 
 
-def _look_up(engine: Engine, documents: list[Prompt], on_disk: bool) -> list[Request]:
+def _look_up(engine: WireEngine, documents: list[Prompt], on_disk: bool) -> list[Ticket]:
     requests = engine.look_up(documents)
     for request in requests:
         if request.hit != len(request.prompt):

@@ -8,10 +8,11 @@ from kvtier.errors import UserError
 from kvtier.protocol.keys import HASH_BYTES
 from kvtier.tools.bench import empty_files
 from kvtier.tools.bench.empty_files import PREFIX_POSITIONS
-from kvtier.tools.bench.node.engine import Engine, Prompt, Request, prompt_of
+from kvtier.tools.bench.node.engine import Prompt, Ticket, WireEngine
 from kvtier.tools.bench.node.rig import Rig
 from kvtier.tools.bench.node.watch import Watch
-from kvtier.tools.harness.processes import CacheServer
+from kvtier.tools.harness.server import CacheServer
+from kvtier.tools.harness.stand_in import hashes_of
 
 _NEW_POSITIONS = 8
 _PAUSE_SECONDS = 0.05  # between the requests that go on beside a recovery or a clear
@@ -20,14 +21,14 @@ _PAUSE_SECONDS = 0.05  # between the requests that go on beside a recovery or a 
 def recover(rig: Rig, server: CacheServer) -> tuple[Watch, float]:
     """Returning and new prompts arrive meanwhile. Also gives the longest wait for an answer."""
     slowest = 0.0
-    with Watch(server, since_start=True) as watch, Engine(server.socket, rig.tp) as engine:
+    with Watch(server, since_start=True) as watch, WireEngine(server.socket, rig.tp) as engine:
         for number, document in enumerate(itertools.cycle(rig.documents)):
             [request] = engine.look_up([document])
             slowest = max(slowest, request.answer_seconds)
             promised = request.hit  # any length is right while the scan goes on
             if (loaded := engine.serve(request)) < promised:
                 raise UserError(f"During recovery, a hit of {promised} chunks loaded {loaded}")
-            engine.store(prompt_of(f"during recovery {number}", _NEW_POSITIONS))
+            engine.store(hashes_of(f"during recovery {number}", _NEW_POSITIONS))
             if not server.disk().recovering:
                 break
             time.sleep(_PAUSE_SECONDS)
@@ -38,7 +39,7 @@ def recover(rig: Rig, server: CacheServer) -> tuple[Watch, float]:
 def serve_waiters(rig: Rig, server: CacheServer, prompts: list[Prompt]) -> Watch:
     """All arrive at once, and are then served in order."""
     server.clear("ram")
-    with Engine(server.socket, rig.tp) as engine, Watch(server) as watch:
+    with WireEngine(server.socket, rig.tp) as engine, Watch(server) as watch:
         for request in queue_up(engine, prompts):
             if (loaded := engine.serve(request)) != PREFIX_POSITIONS:
                 raise UserError(f"A waiter loaded {loaded} of its {PREFIX_POSITIONS} chunks")
@@ -49,7 +50,7 @@ def lose_disk(rig: Rig, server: CacheServer) -> Watch:
     """The queue is served without one disk. The disk is back afterwards, for the next server."""
     disk, lost = _disk_to_lose(rig)
     server.clear("ram")
-    with Engine(server.socket, rig.tp) as engine:
+    with WireEngine(server.socket, rig.tp) as engine:
         requests = queue_up(engine, rig.waiters)
         with rig.losing(disk):
             with Watch(server) as watch:
@@ -67,13 +68,13 @@ def lose_disk(rig: Rig, server: CacheServer) -> Watch:
 def clear(rig: Rig, server: CacheServer) -> Watch:
     """The waiters stay queued, and new prompts are stored meanwhile."""
     new_prompts = 0
-    with Engine(server.socket, rig.tp) as engine:
+    with WireEngine(server.socket, rig.tp) as engine:
         requests = queue_up(engine, rig.waiters)
         with Watch(server) as watch:
             engine.begin_clear()
             while engine.command_running:
                 time.sleep(_PAUSE_SECONDS)
-                engine.store(prompt_of(f"during the clear {new_prompts}", _NEW_POSITIONS))
+                engine.store(hashes_of(f"during the clear {new_prompts}", _NEW_POSITIONS))
                 new_prompts += 1
             loaded = sum(engine.serve(request) for request in requests)
         if loaded or any(_hit(engine, document) for document in rig.documents):
@@ -84,7 +85,7 @@ def clear(rig: Rig, server: CacheServer) -> Watch:
     return watch
 
 
-def queue_up(engine: Engine, prompts: list[Prompt]) -> list[Request]:
+def queue_up(engine: WireEngine, prompts: list[Prompt]) -> list[Ticket]:
     requests = engine.look_up(prompts)
     for request in requests:
         if request.hit != PREFIX_POSITIONS:
@@ -94,7 +95,7 @@ def queue_up(engine: Engine, prompts: list[Prompt]) -> list[Request]:
     return requests
 
 
-def _hit(engine: Engine, prompt: Prompt) -> int:
+def _hit(engine: WireEngine, prompt: Prompt) -> int:
     [request] = engine.look_up([prompt])
     engine.close(request)
     return request.hit

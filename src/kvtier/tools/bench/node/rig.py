@@ -8,9 +8,11 @@ from pathlib import Path
 from kvtier.errors import UserError
 from kvtier.tools.bench import empty_files
 from kvtier.tools.bench.empty_files import CHUNK_BYTES, PREFIX_POSITIONS
-from kvtier.tools.bench.node.engine import Engine, Prompt, prompt_of, shard_ids
+from kvtier.tools.bench.node.engine import Prompt, WireEngine, shard_ids
 from kvtier.tools.bench.options import Node
-from kvtier.tools.harness.processes import CacheServer, wait_until
+from kvtier.tools.harness.processes import wait_until
+from kvtier.tools.harness.server import CacheServer
+from kvtier.tools.harness.stand_in import hashes_of
 
 DISKS = 4
 _WAITERS_PER_DOCUMENT = 10
@@ -40,10 +42,10 @@ class Rig:
         self.ready_seconds: list[float] = []  # of each start
         self._socket, self._log = socket, log
         count = count_documents(workload)
-        self.documents = [prompt_of(f"document {n}", PREFIX_POSITIONS) for n in range(count)]
-        self.tp1_documents = [prompt_of(f"at TP=1 {n}", PREFIX_POSITIONS) for n in range(count)]
+        self.documents = [hashes_of(f"document {n}", PREFIX_POSITIONS) for n in range(count)]
+        self.tp1_documents = [hashes_of(f"at TP=1 {n}", PREFIX_POSITIONS) for n in range(count)]
         self.waiters = [
-            self.documents[number * count // workload.waiters] + prompt_of(f"question {number}", 1)
+            self.documents[number * count // workload.waiters] + hashes_of(f"question {number}", 1)
             for number in range(workload.waiters)
         ]
         self._real_chunks = count * PREFIX_POSITIONS * (self.tp + 1)
@@ -92,7 +94,7 @@ def _store(server: CacheServer, tp: int, documents: list[Prompt]) -> None:
     def written() -> bool:
         return not server.disk().pending_writes
 
-    with Engine(server.socket, tp) as engine:
+    with WireEngine(server.socket, tp) as engine:
         for first in range(0, len(documents), _DOCUMENTS_PER_FLUSH):
             for document in documents[first : first + _DOCUMENTS_PER_FLUSH]:
                 if (stored := engine.store(document)) < len(document):

@@ -35,7 +35,7 @@ def run(workload: Node, setup: Setup) -> None:
             tenth = _at_a_tenth(session, workload)
             _at_full_size(session, workload, tenth)
         except (UserError, OSError) as error:
-            session.fail(f"kvtier did not finish: {error}. See {session.output / 'logs'}")
+            session.fail(f"kvtier did not finish: {error}. See {session.logs}")
 
 
 def _at_a_tenth(session: Session, workload: Node) -> dict[str, Watch]:
@@ -96,9 +96,9 @@ def _at_full_size(session: Session, workload: Node, tenth: dict[str, Watch]) -> 
 
 @contextmanager
 def _rig(session: Session, workload: Node, chunks: int) -> Iterator[Rig]:
-    log = session.output / "logs" / f"server-{chunks}-chunks.log"
+    log = session.logs / f"server-{chunks}-chunks.log"
     with session.disk_folder() as folder:
-        yield Rig(workload, chunks, Path(folder), session.scratch / "kvtier.sock", log)
+        yield Rig(workload, chunks, folder, session.socket, log)
 
 
 def _start_empty(empty: Rig) -> int:

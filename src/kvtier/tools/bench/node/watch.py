@@ -9,7 +9,8 @@ from kvtier import protocol
 from kvtier.protocol.client import SILENCE_SECONDS, dial, wait_for
 from kvtier.protocol.status import LoopStatus
 from kvtier.tools.bench.results import Figure
-from kvtier.tools.harness.processes import CacheServer
+from kvtier.tools.harness.processes import resident_bytes
+from kvtier.tools.harness.server import CacheServer
 
 _LONGEST_STEP_MILLISECONDS = 50
 _SLOW_BUCKET = "0.005"
@@ -34,8 +35,7 @@ def cpu_seconds_at_rest(server: CacheServer) -> float:
 
 def private_bytes(server: CacheServer) -> int:
     """Neither the pool nor mapped files."""
-    status = Path(f"/proc/{server.pid}/status").read_text()
-    return 1024 * int(status.partition("RssAnon:")[2].split()[0])
+    return resident_bytes(server.pid, "Anon")
 
 
 def longest_step(before: LoopStatus, after: LoopStatus) -> float:

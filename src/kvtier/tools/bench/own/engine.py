@@ -10,7 +10,8 @@ from kvtier.tools.bench.own.command import DEVICE_FLAG, Command
 from kvtier.tools.bench.sglang.engines import engine as sglang_engine
 from kvtier.tools.bench.systems import EngineFactory
 from kvtier.tools.engine_flags import CONNECTOR_FLAG
-from kvtier.tools.harness.processes import HOST, VLLM_ENV, BaseEngine, free_port
+from kvtier.tools.harness.processes import HOST, free_port
+from kvtier.tools.harness.vllm import VLLM_ENV, BaseEngine
 from kvtier.tools.sglang_command import starts_sglang
 
 # These describe the engine. Other KVTIER_* variables may name a production cache.

@@ -13,8 +13,8 @@ from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.results import Request
 from kvtier.tools.bench.sglang import engines as sglang
 from kvtier.tools.bench.text import fresh_text
-from kvtier.tools.harness.processes import BaseEngine
 from kvtier.tools.harness.sglang import SglangEngine
+from kvtier.tools.harness.vllm import BaseEngine
 
 _WARM_UP_WORDS = 512
 _ANSWER_LEN = 9

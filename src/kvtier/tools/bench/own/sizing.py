@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from kvtier.errors import UserError
+from kvtier.tools.bench import CHUNK_TOKENS
 from kvtier.tools.bench.conversation import QUESTION_TOKENS
 from kvtier.tools.bench.facts import Pace, Shape
 from kvtier.tools.bench.options import (
@@ -22,7 +23,6 @@ from kvtier.tools.bench.options import (
 )
 
 W = TypeVar("W")
-CHUNK_TOKENS = 256
 _OVERFLOW = 2  # times the device's tokens
 _PER_DEVICE = 4  # requests that a rank's device holds at least
 _LONGEST = 24_000  # tokens: about the paced workload's conversations

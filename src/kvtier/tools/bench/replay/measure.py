@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from statistics import fmean, quantiles, stdev
 
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import finish
 from kvtier.tools.bench.conversation import reuse
 from kvtier.tools.bench.replay.plan import Plan
 from kvtier.tools.bench.replay.prompts import Prompts
 from kvtier.tools.bench.replay.turns import Turn
 from kvtier.tools.bench.results import Figure, Request, Run, first_token_times, summarise
-from kvtier.tools.bench.session import finish
 from kvtier.tools.bench.systems import System
 
 

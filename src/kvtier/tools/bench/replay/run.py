@@ -10,15 +10,15 @@ from xxhash import xxh3_64_hexdigest
 from kvtier.backends import memory
 from kvtier.errors import UserError
 from kvtier.settings.sizes import format_size
+from kvtier.tools.bench.comparison import ALL_SYSTEMS, Comparison
 from kvtier.tools.bench.facts import Pace, Shape
 from kvtier.tools.bench.options import ModelShape, PacedSetup, Replay, Target
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
-from kvtier.tools.bench.own.session import OwnSession
+from kvtier.tools.bench.own.comparison import OwnComparison
 from kvtier.tools.bench.paced import BLOCK_TOKENS
 from kvtier.tools.bench.replay.measure import measure
 from kvtier.tools.bench.replay.plan import Plan
-from kvtier.tools.bench.session import ALL_SYSTEMS, Session
 from kvtier.tools.bench.systems import floor_bytes, paced_engines
 from kvtier.tools.simulate.trace import Request, read_trace
 
@@ -26,11 +26,11 @@ _SHORTEST_CONTEXT = 256  # leaves room for the request that warms an engine up
 
 
 def run(path: Path, workload: Replay, setup: PacedSetup, target: Target) -> None:
-    trace = read_trace(path)
+    trace = read_trace(path, workload.time_unit)
     plan = Plan(trace, workload)
     # A request computes again from the start of the block in which its hit ends.
     total = plan.distinct_tokens + 2 * BLOCK_TOKENS * (len(plan.earlier) + len(plan.turns))
-    session = Session("replay", workload, setup, target)
+    session = Comparison("replay", workload, setup, target)
     session.request_fields = {"ignore_eos": True}
     if not target.base_url:
         _check_paced(plan, setup, total, session.choose(ALL_SYSTEMS))
@@ -44,9 +44,9 @@ def run(path: Path, workload: Replay, setup: PacedSetup, target: Target) -> None
 
 
 def run_own(path: Path, workload: Replay, setup: PacedSetup, command: Command) -> None:
-    trace = read_trace(path)
+    trace = read_trace(path, workload.time_unit)
     plan = Plan(trace, workload)
-    with OwnSession("replay", workload, setup, command) as session:
+    with OwnComparison("replay", workload, setup, command) as session:
         _describe(session, path, trace, plan)
         session.compare(
             lambda _workload, _given, shape, pace: _sized(plan, shape, pace),
@@ -54,7 +54,7 @@ def run_own(path: Path, workload: Replay, setup: PacedSetup, command: Command) -
         )
 
 
-def _describe(session: Session, path: Path, trace: Sequence[Request], plan: Plan) -> None:
+def _describe(session: Comparison, path: Path, trace: Sequence[Request], plan: Plan) -> None:
     # `bench compare` then knows a trace by what it holds, whatever its name.
     session.results.settings["trace"] = xxh3_64_hexdigest(msgspec.msgpack.encode(trace))
     session.note(f"The trace is {path.name}")

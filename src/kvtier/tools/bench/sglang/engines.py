@@ -11,8 +11,8 @@ from typing import Any
 from kvtier.errors import UserError
 from kvtier.tools import sglang_command
 from kvtier.tools.bench.facts import Shape
-from kvtier.tools.harness.processes import BaseEngine
 from kvtier.tools.harness.sglang import CPU_ENV, CPU_FLAGS, SglangEngine
+from kvtier.tools.harness.vllm import BaseEngine
 
 HICACHE = "sglang-hicache"
 # As a tier, its RAM repeats the device's KV, which leaves little for reads from disk.

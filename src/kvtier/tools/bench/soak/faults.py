@@ -1,38 +1,54 @@
-"""What goes wrong during a soak."""
+"""What goes wrong during a soak. Each fault is over when its method returns."""
 
-import contextlib
 import os
 import random
 import signal
 import time
-from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from urllib.error import HTTPError
 
-from kvtier.tools.harness.processes import CacheServer, Engine
+from kvtier.protocol.keys import tenant_id
+from kvtier.tools.bench.soak.rig import Rig
+from kvtier.tools.harness.processes import wait_until
+
+_DAMAGED_SHARE = 0.02
+_CLOCK_SECONDS = 1  # a file system's clock may be coarser than ours
 
 
 class Faults:
-    def __init__(self, server: CacheServer, victim: Engine, disk: Path, seed: int) -> None:
-        self.counts = Counter[str]()
-        self.victim_is_up = True
-        self._server, self._victim, self._disk = server, victim, disk
-        self._random = random.Random(seed)
+    def __init__(self, rig: Rig, seed: int) -> None:
+        self._rig, self._server, self._random = rig, rig.server, random.Random(seed)
+        self._kills: dict[Callable[[], None], int] = {self.kill_engine: 2, self.kill_server: 6}
+        self._others: dict[Callable[[], None], int] = {
+            self.damage_files: 8,
+            self.clear_ram: 3,
+            self.clear_node: 2,
+            self.freeze_server: 2,
+            self.erase_tenant: 3,
+        }
+        if rig.remote_link:
+            self._others |= {self.damage_remote: 4, self.cut_off_remote: 2, self.freeze_remote: 2}
+        self.counts = {_name(fault): 0 for fault in self._kills | self._others}
+        self.unerased_entries = 0
 
     def inject(self, kills: bool) -> None:
-        weights = {self.damage_files: 8, self.clear_ram: 3, self.freeze_server: 2}
-        weights |= {self.kill_engine: 1, self.kill_server: 6} if kills else {}
+        weights = self._others | self._kills if kills else self._others
         (fault,) = self._random.choices(list(weights), list(weights.values()))
-        self.counts[fault.__name__.replace("_", " ")] += 1
         fault()
+        self.counts[_name(fault)] += 1
 
-    def revive_engine(self) -> None:
-        if not self.victim_is_up:
-            self.victim_is_up = self._victim.is_ready()
+    def revive_engines(self) -> None:
+        for pair in self._rig.pairs:
+            if not pair.victim_is_up:
+                pair.victim_is_up = pair.victim.is_ready()
 
     def kill_engine(self) -> None:
-        self.victim_is_up = False
-        self._victim.kill()
-        self._victim.start()
+        pair = self._random.choice(self._rig.pairs)
+        pair.victim_is_up = False
+        pair.victim.kill()
+        pair.victim.start()
 
     def kill_server(self) -> None:
         self._server.kill()
@@ -40,19 +56,73 @@ class Faults:
         self._server.start().wait()
 
     def freeze_server(self) -> None:
-        os.kill(self._server.pid, signal.SIGSTOP)
-        try:
-            time.sleep(self._random.uniform(0.5, 6))
-        finally:
-            os.kill(self._server.pid, signal.SIGCONT)
+        self._freeze([self._server.pid])
 
     def clear_ram(self) -> None:
         self._server.clear("ram")
 
+    def clear_node(self) -> None:
+        """As if it were a new one, which has all from the remote."""
+        self._server.clear("disk")
+        self._server.clear("ram")
+
     def damage_files(self) -> None:
-        files = sorted(self._disk.glob("kvtier/*/*/*"))
-        for path in self._random.sample(files, len(files) // 50):
-            with contextlib.suppress(FileNotFoundError):
+        self._damage_some(sorted(self._rig.disk.glob("kvtier/*/*/*")))
+
+    def erase_tenant(self) -> None:
+        """Its traffic goes on, so only entries from before the erasure must be gone."""
+        salt, began = self._random.choice(self._rig.salts), time.time()
+
+        def is_erased() -> bool:
+            try:
+                self._server.post("/clear", {"tenant": salt})
+            except HTTPError:  # a tier is still away, and the server asks for another try
+                return False
+            return True
+
+        wait_until(is_erased, f"an erasure to succeed: see {self._server.log}")
+        for path in self._remote_files(f"*.{tenant_id(salt).hex()}"):
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < began - _CLOCK_SECONDS:
+                    self.unerased_entries += 1
+
+    def damage_remote(self) -> None:
+        self._damage_some(self._remote_files("*"))
+
+    def cut_off_remote(self) -> None:
+        """A link that leads to itself fails every call."""
+        link = self._rig.remote_link
+        assert link
+        directory = link.readlink()
+        _point(link, link)
+        try:
+            self._pause()
+        finally:
+            _point(link, directory)
+
+    def freeze_remote(self) -> None:
+        """As a mount that hangs does, this stops the server's child in the midst of its I/O."""
+        self._freeze([pid for pid in self._server.pids() if pid != self._server.pid])
+
+    def _remote_files(self, pattern: str) -> list[Path]:
+        link = self._rig.remote_link
+        return sorted(link.glob(f"kvtier-v*/*/{pattern}")) if link else []
+
+    def _pause(self) -> None:
+        time.sleep(self._random.uniform(0.5, 6))
+
+    def _freeze(self, pids: list[int]) -> None:
+        try:
+            for pid in pids:
+                os.kill(pid, signal.SIGSTOP)
+            self._pause()
+        finally:
+            for pid in pids:
+                os.kill(pid, signal.SIGCONT)
+
+    def _damage_some(self, files: list[Path]) -> None:
+        for path in self._random.sample(files, int(len(files) * _DAMAGED_SHARE)):
+            with suppress(FileNotFoundError):
                 self._damage(path, self._random.choice(files))
 
     def _damage(self, path: Path, other: Path) -> None:
@@ -67,3 +137,14 @@ class Faults:
             case _:
                 with path.open("r+b") as file:
                     os.pwrite(file.fileno(), os.urandom(4), at)
+
+
+def _name(fault: Callable[[], None]) -> str:
+    return fault.__name__.replace("_", " ")
+
+
+def _point(link: Path, target: Path) -> None:
+    """In one step, or the server would make a directory in the link's place."""
+    new = link.with_suffix(".new")
+    new.symlink_to(target)
+    new.replace(link)

@@ -1,155 +1,155 @@
 """Runs the traffic and the faults, and reports what came of them."""
 
 import asyncio
-import contextlib
+import os
 import random
-from collections.abc import AsyncIterator
-from pathlib import Path
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
 
-import aiohttp
-
-from kvtier.errors import UserError
-from kvtier.tools.bench.client import Client
-from kvtier.tools.bench.options import Soak, SoakSetup
-from kvtier.tools.bench.paced import PacedEngine
-from kvtier.tools.bench.results import FAILED, Figure, Run
+from kvtier.tools.bench.client import connect
+from kvtier.tools.bench.options import ModelShape, Remote, Soak, SoakSetup
+from kvtier.tools.bench.results import Figure, Run, failed_requests
 from kvtier.tools.bench.session import Session
 from kvtier.tools.bench.soak.faults import Faults
-from kvtier.tools.bench.text import fresh_text
-from kvtier.tools.harness.processes import CacheServer, Process, together
+from kvtier.tools.bench.soak.rig import Pair, Rig
+from kvtier.tools.bench.soak.tally import WRONG, ModelTally, coverage, findings, never_exercised
+from kvtier.tools.bench.soak.traffic import COPIED, RETRIED, SAMPLES, SUBAGENTS, Traffic
+from kvtier.tools.bench.soak.verdicts import read_verdicts
+from kvtier.tools.harness.processes import Process, resident_bytes, together
 
-VERDICTS = "verdicts"  # in the model's folder: tokens checked and words wrong, for each hit
-_WORKER = "kvtier.tools.bench.soak.worker.VerifyingWorker"
-_LONGEST_TOKENS = 8000
-_CONVERSATIONS = 50
-_USERS = 6
+UNERASED = "remote entries that outlived an erasure"
+_AT_QUOTA = 0.9  # of it
 
 
-def run(workload: Soak, setup: SoakSetup) -> None:
-    with Session("soak", workload, setup) as session, session.disk_folder() as disk:
-        logs, model = session.output / "logs", session.scratch / "model"
-        flags = ["--ram", f"{setup.ram}B", "--disk", disk, "--disk-size", f"{setup.disk_size}B"]
-        server = CacheServer(*flags, socket=session.scratch / "socket", log=logs / "server.log")
-        survivor, victim = (
-            PacedEngine(
-                model,
-                device_bytes=setup.device,
-                max_tokens=_LONGEST_TOKENS + 2000,
-                prefill_speed=setup.prefill_speed,
-                bytes_per_token=setup.bytes_per_token,
-                worker=_WORKER,
-                connector=server.connector(),
-                log=logs / f"{name}.log",
-            )
-            for name in ("survivor", "victim")
-        )
-        (model / VERDICTS).touch()
-        session.progress("starting two engines")
-        with together(server, survivor, victim):
-            faults = Faults(server, victim, Path(disk), workload.seed)
-            soak = _Soak(workload, session, faults, server, survivor, victim)
-            result = asyncio.run(soak.run())
-        verdicts = [line.split() for line in (model / VERDICTS).read_text().splitlines()]
-        checked, wrong = (sum(int(verdict[column]) for verdict in verdicts) for column in (0, 1))
-        result.figures[:0] = [
-            Figure("wrong 8-byte words", wrong, "", "lower"),
-            Figure("KV verified", checked * setup.bytes_per_token, "B", "higher"),
-        ]
+def run(workload: Soak, setup: SoakSetup, remote: Remote) -> None:
+    with Session("soak", workload, setup) as session, ExitStack() as folders:
+        session.results.settings |= remote.shown()
+        rig = Rig(session, setup, remote, folders)
+        if setup.systems or setup.lmcache_path:
+            session.note("A soak is of kvtier alone: --systems and --lmcache-path change nothing")
+        if not rig.remote_link:
+            session.note("The remote store gets no faults: only a file:// one can be given them")
+        session.progress(f"starting {2 * len(rig.pairs)} engines")
+        with together(*rig.processes):
+            result, covered = asyncio.run(_Soak(workload, session, rig).run())
         session.add(result)
-        if wrong:
-            raise UserError(f"An engine was given wrong KV. Keep {logs} and report it.")
+        judge(session, workload, result, covered)
+
+
+def judge(session: Session, workload: Soak, result: Run, covered: list[Figure]) -> None:
+    """A short run may miss something by chance, but a full one that does has proved too little."""
+    values = {figure.name: figure.value for figure in result.figures}
+    advice = f"Keep {session.logs} and report it."
+    if values[WRONG]:
+        session.fail(f"An engine was given wrong KV. {advice}")
+    if values[UNERASED]:
+        session.fail(f"An erasure left some of its tenant's entries behind. {advice}")
+    if gaps := never_exercised(covered):
+        if workload.minutes >= Soak.minutes:
+            session.fail(f"{gaps}. Run it with the default sizes and --fault-seconds")
+        else:
+            session.note(gaps)
 
 
 class _Soak:
-    """One engine is never killed, and nothing is in the last third, so that leaks show."""
+    """Nothing is killed in the last third, so that leaks show."""
 
-    def __init__(
-        self,
-        workload: Soak,
-        session: Session,
-        faults: Faults,
-        server: CacheServer,
-        survivor: PacedEngine,
-        victim: PacedEngine,
-    ) -> None:
-        self._workload, self._session, self._faults = workload, session, faults
-        self._server, self._survivor, self._victim = server, survivor, victim
+    def __init__(self, workload: Soak, session: Session, rig: Rig) -> None:
+        self._workload, self._session, self._rig = workload, session, rig
         self._seconds = 60 * workload.minutes
-        self._random = random.Random(workload.seed)
-        self._histories = [""] * _CONVERSATIONS
-        self._cut_off = 0
+        self._faults = Faults(rig, workload.seed)
+        self._times_at_quota = 0
 
-    async def run(self) -> Run:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(force_close=True),
-            timeout=aiohttp.ClientTimeout(total=self._session.setup.timeout),
-        ) as http:
-            steady, shaky = (
-                Client(http, engine.url, engine.model, self._session.progress)
-                for engine in (self._survivor, self._victim)
-            )
-            steady.begin("surviving engine")
-            shaky.begin("other engine")
-            users = asyncio.gather(*(self._converse(steady, shaky) for _ in range(_USERS)))
-            growth = [figure async for figure in self._inject_faults(steady)]
+    async def run(self) -> tuple[Run, list[Figure]]:
+        """The result, and those of its figures that say what was covered."""
+        rig, seed = self._rig, self._workload.seed
+        async with connect(self._session.setup.timeout) as http:
+            traffic = [Traffic(p, rig.salts, http, self._session.progress, seed) for p in rig.pairs]
+            users = asyncio.gather(*(each.run(self._seconds) for each in traffic))
+            growth = await self._inject_faults()
             await users
-        requests = steady.requests + shaky.requests
-        counts = {FAILED: sum(bool(request.error) for request in requests)}
-        counts |= {"requests": len(requests), "retried after an engine's death": self._cut_off}
-        counts |= {f"faults: {name}": count for name, count in self._faults.counts.items()}
-        figures = [Figure(name, count, "", "lower") for name, count in counts.items()]
-        sources = self._survivor.metrics().by("vllm:kvtier_prompt_tokens_total", "source")
-        return Run("kvtier", "soak", figures + growth, requests, sources)
+        models = list(map(_tally, rig.pairs, traffic))
+        covered = list(coverage(models))
+        covered.append(
+            Figure("times a tenant was at its quota", self._times_at_quota, "", "higher")
+        )
+        covered += _counted({f"faults: {name}": n for name, n in self._faults.counts.items()})
+        requests = [request for each in traffic for request in each.requests]
+        counts = {
+            "requests": len(requests),
+            RETRIED: sum(each.counts[RETRIED] for each in traffic),
+            UNERASED: self._faults.unerased_entries,
+        }
+        sources = Counter[str]()
+        for model in models:
+            sources.update(model.sources)
+        figures = [
+            *findings(models),
+            failed_requests(requests),
+            *_counted(counts),
+            *covered,
+            *growth,
+        ]
+        return Run("kvtier", "soak", figures, requests, dict(sources)), covered
 
-    async def _converse(self, steady: Client, shaky: Client) -> None:
-        choose, faults = self._random, self._faults
-        while steady.now() < self._seconds:
-            await asyncio.sleep(choose.expovariate(2))
-            number = choose.randrange(_CONVERSATIONS)
-            history = self._histories[number]
-            if not history or history.count(" ") > _LONGEST_TOKENS:
-                history = fresh_text(choose.randint(200, _LONGEST_TOKENS // 2))
-            prompt, tokens = history + fresh_text(choose.randint(1, 900)), choose.randint(1, 40)
-            client = shaky if faults.victim_is_up and choose.random() < 0.5 else steady
-            if choose.random() < 0.1:  # the user hangs up
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(steady.ask(prompt, tokens), choose.uniform(0, 0.1))
-                continue
-            request, answer = await client.ask(prompt, tokens)
-            if request.error and client is shaky and not faults.victim_is_up:
-                shaky.requests.remove(request)
-                self._cut_off += 1
-                _, answer = await steady.ask(prompt, tokens)
-            self._histories[number] = prompt + answer
-
-    async def _inject_faults(self, clock: Client) -> AsyncIterator[Figure]:
-        watched = {"surviving engine": (self._survivor, 1 / 6), "server": (self._server, 3 / 4)}
+    async def _inject_faults(self) -> list[Figure]:
+        """Gives how the processes grew, from when each had warmed up until the end."""
+        watched: dict[str, tuple[Process, float]] = {
+            _name_of_survivor(pair): (pair.survivor, 1 / 6) for pair in self._rig.pairs
+        }
+        watched["server"] = self._rig.server, 3 / 4
         earlier: dict[str, tuple[int, int]] = {}
-        while clock.now() < self._seconds:
-            share = clock.now() / self._seconds
+        pauses, began = random.Random(self._workload.seed), time.monotonic()
+        while (share := (time.monotonic() - began) / self._seconds) < 1:
             for name, (process, since) in watched.items():
                 if share >= since and name not in earlier:
                     earlier[name] = await _usage(process)
             await asyncio.to_thread(self._faults.inject, kills=share < 2 / 3)
-            await asyncio.sleep(self._random.uniform(0, 2 * self._workload.fault_seconds))
-            await asyncio.to_thread(self._faults.revive_engine)
-        for name, (memory, descriptors) in earlier.items():
-            now = await _usage(watched[name][0])
-            yield Figure(f"{name}'s memory", now[0], "B", "lower", limit=memory)
-            yield Figure(f"{name}'s descriptors", now[1], "", "lower", limit=descriptors)
+            await asyncio.sleep(pauses.uniform(0, 2 * self._workload.fault_seconds))
+            await asyncio.to_thread(self._look_around)
+        growth = []
+        for name, (old_memory, old_count) in earlier.items():
+            memory, count = await _usage(watched[name][0])
+            growth.append(Figure(f"{name}'s memory", memory, "B", "lower", limit=old_memory))
+            growth.append(Figure(f"{name}'s descriptors", count, "", "lower", limit=old_count))
+        return growth
+
+    def _look_around(self) -> None:
+        rig = self._rig
+        for process in (rig.server, *(pair.survivor for pair in rig.pairs)):
+            process.check_alive()
+        self._faults.revive_engines()
+        small = rig.server.state().tenants.get(rig.small_tenant)
+        if small and small.used_bytes.get("disk", 0) > _AT_QUOTA * rig.small_disk_quota:
+            self._times_at_quota += 1
+
+
+def _tally(pair: Pair, traffic: Traffic) -> ModelTally:
+    sources = pair.survivor.metrics().by("vllm:kvtier_prompt_tokens_total", "source")
+    counts = {name: traffic.counts[name] for name in (SAMPLES, SUBAGENTS, COPIED)}
+    return ModelTally(pair.shape, read_verdicts(pair.model), sources, counts)
+
+
+def _counted(counts: dict[str, int]) -> list[Figure]:
+    return [Figure(name, count, "", "lower") for name, count in counts.items()]
+
+
+def _name_of_survivor(pair: Pair) -> str:
+    is_dense = pair.shape is ModelShape.DENSE
+    return "surviving engine" if is_dense else f"surviving {pair.shape} engine"
 
 
 async def _usage(process: Process) -> tuple[int, int]:
-    """Resident bytes and descriptors of its process group: the least over a second."""
+    """Resident bytes and descriptors, with its children's: the least over a second."""
     samples = []
     for _ in range(10):
-        memory = descriptors = 0
-        for stat in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):
-                fields = stat.read_text().rpartition(")")[2].split()
-                if int(fields[2]) == process.pid:
-                    memory += int(fields[21]) * 4096
-                    descriptors += len(list((stat.parent / "fd").iterdir()))
-        samples.append((memory, descriptors))
+        memory = shared = descriptors = 0
+        for pid in process.pids():
+            with suppress(OSError):
+                memory += resident_bytes(pid, "Anon", "File")
+                shared = max(shared, resident_bytes(pid, "Shmem"))  # each may map the one pool
+                descriptors += len(os.listdir(f"/proc/{pid}/fd"))
+        samples.append((memory + shared, descriptors))
         await asyncio.sleep(0.1)
     return min(memory for memory, _ in samples), min(count for _, count in samples)

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvtier.errors import UserError
+from kvtier.tools.bench import CHUNK_TOKENS
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import ALL_SYSTEMS, Comparison, finish
 from kvtier.tools.bench.conversation import reuse
 from kvtier.tools.bench.facts import Pace, Shape
 from kvtier.tools.bench.options import Backlog, PacedSetup, Target
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
-from kvtier.tools.bench.own.session import OwnSession
+from kvtier.tools.bench.own.comparison import OwnComparison
 from kvtier.tools.bench.results import Request, Run, summarise
-from kvtier.tools.bench.session import ALL_SYSTEMS, Session, finish
 from kvtier.tools.bench.systems import System, paced_engines
 from kvtier.tools.bench.text import fresh_text
 
@@ -40,7 +41,7 @@ class Scaled(Backlog):
     longest_prompt: int = _LONGEST
 
     def requests(self) -> list[tuple[float, int, int]]:
-        scale, chunk = self.longest_prompt / _LONGEST, sizing.CHUNK_TOKENS
+        scale, chunk = self.longest_prompt / _LONGEST, CHUNK_TOKENS
         return [
             (delay, round(tokens * scale), int(stored * scale) // chunk * chunk)
             for delay, tokens, stored in REQUESTS
@@ -49,7 +50,7 @@ class Scaled(Backlog):
 
 def run(workload: Backlog, setup: PacedSetup, target: Target) -> None:
     lengths = [tokens for _, tokens, _ in REQUESTS]
-    with Session("backlog", workload, setup, target) as session:
+    with Comparison("backlog", workload, setup, target) as session:
         engines = paced_engines(setup, session.scratch, max(lengths) + 1, sum(lengths))
         session.run(ALL_SYSTEMS, engines, partial(_measure, 1, Scaled(workload.repeats)))
 
@@ -61,7 +62,7 @@ def run_own(workload: Backlog, setup: PacedSetup, command: Command) -> None:
         haste = min(1, session.pace.seconds(sized.requests()[0][1]) / _COLD_SECONDS)
         return _measure(haste, sized, system, client)
 
-    with OwnSession("backlog", workload, setup, command) as session:
+    with OwnComparison("backlog", workload, setup, command) as session:
         session.compare(size, measure)
 
 

@@ -6,18 +6,17 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 
 from kvtier.errors import UserError
-from kvtier.tools.bench import hardware
+from kvtier.tools.bench import CHUNK_TOKENS, hardware
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import ALL_SYSTEMS, Comparison, finish
 from kvtier.tools.bench.options import FanOut, PacedSetup, positive_numbers
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
-from kvtier.tools.bench.own.session import OwnSession
+from kvtier.tools.bench.own.comparison import OwnComparison
 from kvtier.tools.bench.results import Figure, Run, first_token_times, summarise
-from kvtier.tools.bench.session import ALL_SYSTEMS, Session, finish
 from kvtier.tools.bench.systems import KVTier, System, paced_engines
 from kvtier.tools.bench.text import fresh_text
 
@@ -44,7 +43,7 @@ def cases(workload: FanOut) -> list[Case]:
 
 def run(workload: FanOut, setup: PacedSetup) -> None:
     chosen = cases(workload)
-    own_tokens = workload.branch_tokens + workload.answer_len + sizing.CHUNK_TOKENS
+    own_tokens = workload.branch_tokens + workload.answer_len + CHUNK_TOKENS
     longest = workload.prompt_tokens + own_tokens
     total = longest + own_tokens * workload.repeats * sum(case.branches for case in chosen)
 
@@ -57,7 +56,7 @@ def run(workload: FanOut, setup: PacedSetup) -> None:
                 result.figures[0].limit = floor.figures[0].value + read
             yield result
 
-    with Session("fan-out", workload, setup) as session:
+    with Comparison("fan-out", workload, setup) as session:
         session.choose(ALL_SYSTEMS)
         read_seconds = _one_read(workload, setup, session)
         session.run(ALL_SYSTEMS, paced_engines(setup, session.scratch, longest, total), measure)
@@ -68,14 +67,14 @@ def run_own(workload: FanOut, setup: PacedSetup, command: Command) -> None:
         async for _, result in _measure_cases(sized, system, client):
             yield result
 
-    with OwnSession("fan-out", workload, setup, command) as session:
+    with OwnComparison("fan-out", workload, setup, command) as session:
         session.compare(partial(sizing.fan_out, len(cases(workload))), measure)
 
 
-def _one_read(workload: FanOut, setup: PacedSetup, session: Session) -> float | None:
+def _one_read(workload: FanOut, setup: PacedSetup, session: Comparison) -> float | None:
     session.progress("measuring fio")
     with session.disk_folder() as folder:
-        speed = hardware.fio_speed(Path(folder), sizing.CHUNK_TOKENS * setup.bytes_per_token)
+        speed = hardware.fio_speed(folder, CHUNK_TOKENS * setup.bytes_per_token)
     if speed is None:
         session.note("kvtier has no limit from disk: that needs fio, and a disk with O_DIRECT")
         return None
@@ -102,7 +101,10 @@ async def _measure(
     read_before = _bytes_read(system)
     for _ in range(workload.repeats):
         system.settle()
-        (system.drop_device if case.tier == "RAM" else system.drop_to_disk)()
+        if case.tier == "RAM":
+            system.drop_device()
+        else:
+            system.drop_to_disk()
         before = system.counters()
         requests, samples = (1, case.branches) if case.kind == "samples" else (case.branches, 1)
         prompts = [prefix + fresh_text(workload.branch_tokens) for _ in range(requests)]

@@ -5,13 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from kvtier.errors import UserError
-from kvtier.settings import ENV_PREFIX, load_settings
-from kvtier.tools.bench.facts import Shape
+from kvtier.tools.bench.comparison import Comparison
 from kvtier.tools.bench.options import Fleet, FleetSetup, MultiRound
-from kvtier.tools.bench.session import Session
 from kvtier.tools.bench.systems import EngineFactory, KVTier, System, build, paced_engines
 from kvtier.tools.bench.workloads import multi_round
-from kvtier.tools.harness.processes import Router
+from kvtier.tools.harness.vllm import Router
 
 _ALONE, _SHARING = "kvtier-alone", "kvtier"
 
@@ -37,52 +35,28 @@ class _Nodes(System):
         return sum((node.counters() for node in self.nodes), Counter[str]())
 
 
-class _FleetSession(Session):
+class _FleetComparison(Comparison):
     def __init__(self, workload: MultiRound, fleet: Fleet, setup: FleetSetup) -> None:
         super().__init__("fleet", workload, setup)
-        given = {"remote_size": fleet.remote_size, "remote_lend": fleet.remote_lend}
-        remote = {"remote": fleet.remote} | {name: size for name, size in given.items() if size}
-        load_settings(remote, {})
-        self._variables = {ENV_PREFIX + name.upper(): value for name, value in remote.items()}
-        self._nodes = fleet.nodes
-        self.results.settings |= remote | {
-            "nodes": fleet.nodes,
-            "remote": fleet.remote.partition(":")[0],
-        }
+        self._variables, self._nodes = fleet.variables(), fleet.nodes
+        self.results.settings |= fleet.shown() | {"nodes": fleet.nodes}
 
-    def build(
-        self,
-        name: str,
-        make_engine: EngineFactory,
-        disk: str,
-        disaggregated: bool = False,
-        shape: Shape | None = None,
-    ) -> System:
+    def _assemble(self, name: str, make_engine: EngineFactory, disk: Path) -> System:
         nodes = []
         for number in range(self._nodes):
-            node = build(
-                "kvtier",
-                self.setup,
-                make_engine,
-                disaggregated=False,
-                socket=self.scratch / f"{number}.sock",
-                disk=Path(disk, str(number)),
-                logs=self.output / "logs" / f"{name}-{number}",
-            )
+            socket, logs = self.scratch / f"{number}.sock", self.logs / f"{name}-{number}"
+            node = build("kvtier", self.setup, make_engine, socket, disk / str(number), logs)
             assert isinstance(node, KVTier)
             if name == _SHARING:
                 node.server.env |= self._variables
             nodes.append(node)
-        system = _Nodes(name, nodes, self.output / "logs" / f"{name}-router.log")
-        for process in system.processes:
-            self._exit.callback(process.stop)
-        return system
+        return _Nodes(name, nodes, self.logs / f"{name}-router.log")
 
 
 def run(workload: MultiRound, fleet: Fleet, setup: FleetSetup) -> None:
     if not fleet.remote:
         raise UserError("name the store that the nodes share, with --remote URL")
     longest, total = multi_round.tokens_needed(workload)
-    with _FleetSession(workload, fleet, setup) as session:
+    with _FleetComparison(workload, fleet, setup) as session:
         engines = paced_engines(setup, session.scratch, longest, total)
         session.run([_ALONE, _SHARING], engines, partial(multi_round.measure_cases, workload))

@@ -9,13 +9,13 @@ from statistics import fmean, quantiles, stdev
 
 from kvtier.errors import UserError
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import ALL_SYSTEMS, Comparison, finish
 from kvtier.tools.bench.conversation import QUESTION_TOKENS, Conversation, reuse
 from kvtier.tools.bench.options import MultiRound, PacedSetup, Target, positive_numbers
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
-from kvtier.tools.bench.own.session import OwnSession
+from kvtier.tools.bench.own.comparison import OwnComparison
 from kvtier.tools.bench.results import Figure, Request, Run, first_token_times, summarise
-from kvtier.tools.bench.session import ALL_SYSTEMS, Session, finish
 from kvtier.tools.bench.systems import System, paced_engines
 from kvtier.tools.bench.text import fresh_text
 
@@ -85,7 +85,7 @@ def tokens_needed(workload: MultiRound) -> tuple[int, int]:
 
 def run(workload: MultiRound, setup: PacedSetup, target: Target) -> None:
     longest, total = tokens_needed(workload)
-    with Session("multi-round", workload, setup, target) as session:
+    with Comparison("multi-round", workload, setup, target) as session:
         engines = paced_engines(setup, session.scratch, longest, total)
         session.run(ALL_SYSTEMS, engines, partial(measure_cases, workload))
 
@@ -93,7 +93,7 @@ def run(workload: MultiRound, setup: PacedSetup, target: Target) -> None:
 def run_own(workload: MultiRound, setup: PacedSetup, command: Command) -> None:
     # Mistakes show before an engine has taken its minutes to start.
     schedules(workload if "time" in command.given else replace(workload, warmup=0))
-    with OwnSession("multi-round", workload, setup, command) as session:
+    with OwnComparison("multi-round", workload, setup, command) as session:
         session.compare(sizing.multi_round, measure_cases)
 
 

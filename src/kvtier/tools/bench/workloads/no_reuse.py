@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import Comparison, finish
 from kvtier.tools.bench.options import EngineName, NoReuse, PacedSetup
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
-from kvtier.tools.bench.own.session import OwnSession
+from kvtier.tools.bench.own.comparison import OwnComparison
 from kvtier.tools.bench.results import Run, first_token_times, summarise
-from kvtier.tools.bench.session import Session, finish
 from kvtier.tools.bench.sglang.engines import HICACHE_MODES
 from kvtier.tools.bench.systems import System, paced_engines
 from kvtier.tools.bench.text import fresh_text
@@ -20,14 +20,14 @@ _QUIET_SECONDS = 0.2  # for the previous request's stores
 
 def run(workload: NoReuse, setup: PacedSetup) -> None:
     longest = workload.prompt_tokens + workload.answer_len + 16
-    with Session("no-reuse", workload, setup) as session:
+    with Comparison("no-reuse", workload, setup) as session:
         engines = paced_engines(setup, session.scratch, longest, longest)
         peers = list(HICACHE_MODES) if setup.engine is EngineName.SGLANG else []
         session.run(["no-cache", "kvtier", *peers], engines, partial(_measure, workload))
 
 
 def run_own(workload: NoReuse, setup: PacedSetup, command: Command) -> None:
-    with OwnSession("no-reuse", workload, setup, command) as session:
+    with OwnComparison("no-reuse", workload, setup, command) as session:
         session.compare(sizing.no_reuse, _measure)
 
 

@@ -1,16 +1,54 @@
 """Prefill and decode on separate engines: the hand-off's cost, then that of later turns."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 from kvtier.errors import UserError
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import Comparison, finish
 from kvtier.tools.bench.conversation import QUESTION_TOKENS, Conversation
 from kvtier.tools.bench.options import Pd, PdSetup
 from kvtier.tools.bench.results import Run, first_token_times, summarise
-from kvtier.tools.bench.session import Session, finish
-from kvtier.tools.bench.systems import System, paced_engines
+from kvtier.tools.bench.systems import (
+    EngineFactory,
+    KVTier,
+    System,
+    nixl,
+    paced_engines,
+    server_flags,
+)
 from kvtier.tools.bench.text import fresh_text
+from kvtier.tools.harness.server import CacheServer
+from kvtier.tools.harness.vllm import BaseEngine, Router
+
+
+class _Disaggregated(System):
+    """A prefiller and a decoder behind vllm-router."""
+
+    def __init__(self, name: str, prefiller: BaseEngine, decoder: BaseEngine, log: Path) -> None:
+        router = Router([prefiller.url], [decoder.url], log)
+        super().__init__(name, router.url, decoder.model)
+        self.engines, self.processes = [prefiller, decoder], [prefiller, decoder, router]
+
+
+class _PdComparison(Comparison):
+    def _assemble(self, name: str, make_engine: EngineFactory, disk: Path) -> System:
+        def pair(wiring: Callable[[str], tuple[Mapping[str, Any], Mapping[str, str]]]) -> System:
+            prefiller, decoder = (
+                make_engine(name, self.logs / f"{name}-{role}.log", *wiring(role))
+                for role in ("kv_producer", "kv_consumer")
+            )
+            return _Disaggregated(name, prefiller, decoder, self.logs / f"{name}-router.log")
+
+        if name == "nixl":
+            return pair(nixl)
+        if name == "kvtier":
+            flags, log = server_flags(self.setup, disk), self.logs / f"{name}-server.log"
+            server = CacheServer(*flags, socket=self.socket, log=log)
+            return KVTier(pair(lambda role: (server.connector(role), {})), server)
+        return super()._assemble(name, make_engine, disk)
 
 
 def run(workload: Pd, setup: PdSetup) -> None:
@@ -44,6 +82,6 @@ def run(workload: Pd, setup: PdSetup) -> None:
         yield finish(system, client, figures, system.counters() - between)
 
     longest = history + workload.num_rounds * (QUESTION_TOKENS + workload.answer_len) + 1
-    with Session("pd", workload, setup) as session:
+    with _PdComparison("pd", workload, setup) as session:
         engines = paced_engines(setup, session.scratch, longest, longest * workload.num_users)
-        session.run(["floor", "nixl", "kvtier"], engines, measure, disaggregated=True)
+        session.run(["floor", "nixl", "kvtier"], engines, measure)

@@ -8,12 +8,12 @@ from kvtier.errors import UserError
 from kvtier.protocol.status import DiskStatus
 from kvtier.settings.sizes import format_size
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import Comparison, finish
 from kvtier.tools.bench.options import PacedSetup, SlowDisk
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
-from kvtier.tools.bench.own.session import OwnSession
+from kvtier.tools.bench.own.comparison import OwnComparison
 from kvtier.tools.bench.results import Run, first_token_times, summarise
-from kvtier.tools.bench.session import Session, finish
 from kvtier.tools.bench.systems import KVTier, System, paced_engines
 from kvtier.tools.bench.text import fresh_text
 
@@ -30,7 +30,7 @@ def run(workload: SlowDisk, setup: PacedSetup) -> None:
         return setup.prefill_speed * setup.bytes_per_token / workload.slowdown
 
     longest = workload.prompt_tokens + 17
-    with Session("slow-disk", workload, setup) as session:
+    with Comparison("slow-disk", workload, setup) as session:
         engines = paced_engines(setup, session.scratch, longest, longest)
         session.run(["no-cache", "kvtier"], engines, partial(_measure, bandwidth, workload))
 
@@ -48,7 +48,7 @@ def run_own(workload: SlowDisk, setup: PacedSetup, command: Command) -> None:
         return _measure(bandwidth, sized, system, client)
 
     no_peers = "the benchmark can slow only kvtier's disk"
-    with OwnSession("slow-disk", workload, setup, command, no_peers) as session:
+    with OwnComparison("slow-disk", workload, setup, command, no_peers) as session:
         session.compare(sizing.slow_disk, measure)
 
 

@@ -9,30 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from kvtier.errors import UserError
-from kvtier.tools.bench import hardware
+from kvtier.tools.bench import CHUNK_TOKENS, hardware
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import Comparison, finish
 from kvtier.tools.bench.conversation import reuse
 from kvtier.tools.bench.options import EngineName, Tiers, TiersSetup
 from kvtier.tools.bench.own import sizing
 from kvtier.tools.bench.own.command import Command
-from kvtier.tools.bench.own.session import OwnSession
+from kvtier.tools.bench.own.comparison import OwnComparison
 from kvtier.tools.bench.results import Request, Run, first_token_times, summarise
-from kvtier.tools.bench.session import Session, finish
 from kvtier.tools.bench.sglang.engines import cpu_engine
 from kvtier.tools.bench.systems import System
 from kvtier.tools.bench.text import fresh_text
-from kvtier.tools.harness.processes import BaseEngine, Engine, together
+from kvtier.tools.harness.processes import together
+from kvtier.tools.harness.vllm import BaseEngine, Engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES_PER_TOKEN = 46_080  # K and V of 3 heads of 64 in 30 layers, in float32
-CHUNK_TOKENS = 256
 SYSTEMS = ("no-cache", "kvtier", "lmcache-default", "lmcache-driven")
 _QUIET_SECONDS = 0.2  # for the previous engine's threads to stop spinning
 
 
 def run(workload: Tiers, setup: TiersSetup, remote: str | None) -> None:
     parts = _parts(workload, remote)
-    with Session("tiers", workload, setup) as session:
+    with Comparison("tiers", workload, setup) as session:
         session.choose(SYSTEMS)
         _run_hardware(parts, remote, session)
         if "engine" in parts:
@@ -54,7 +54,7 @@ def run_own(workload: Tiers, setup: TiersSetup, remote: str | None, command: Com
     parts = _parts(workload, remote)
     if "engine" not in parts:
         raise UserError("only the engine part runs a command: add it to --parts")
-    with OwnSession("tiers", workload, setup, command) as session:
+    with OwnComparison("tiers", workload, setup, command) as session:
         _run_hardware(parts, remote, session)
         session.compare(sizing.tiers, measure)
 
@@ -70,16 +70,16 @@ def _parts(workload: Tiers, remote: str | None) -> set[str]:
     return parts
 
 
-def _run_hardware(parts: set[str], remote: str | None, session: Session) -> None:
+def _run_hardware(parts: set[str], remote: str | None, session: Comparison) -> None:
     # The rest of the URL may hold a password.
     session.results.settings["remote"] = remote and remote.partition(":")[0]
     if "hardware" in parts:
         with session.disk_folder() as folder:
-            figures = hardware.measure(Path(folder), remote, session.progress)
+            figures = hardware.measure(folder, remote, session.progress)
         session.add(Run("kvtier", "hardware", figures))
 
 
-def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:
+def _run_engines(workload: Tiers, setup: TiersSetup, session: Comparison) -> None:
     def engine(
         name: str, log: Path, connector: Mapping[str, Any] | None, env: Mapping[str, str]
     ) -> BaseEngine:
@@ -93,7 +93,7 @@ def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:
 
     session.progress("measuring memcpy and fio")
     with session.disk_folder() as folder:
-        disk_speed = hardware.fio_speed(Path(folder), CHUNK_TOKENS * BYTES_PER_TOKEN)
+        disk_speed = hardware.fio_speed(folder, CHUNK_TOKENS * BYTES_PER_TOKEN)
     speeds = {"RAM": hardware.memcpy_speed(), "disk": disk_speed}
     session.progress("starting the engines")
     with (
@@ -109,7 +109,7 @@ def _run_engines(workload: Tiers, setup: TiersSetup, session: Session) -> None:
         session.add(run)
 
 
-async def _take_turns(workload: Tiers, systems: list[System], session: Session) -> list[Run]:
+async def _take_turns(workload: Tiers, systems: list[System], session: Comparison) -> list[Run]:
     """A CPU's speed drifts by more than a load takes, so the systems take turns at each case."""
     prompt = fresh_text(workload.prompt_tokens)
     requests: dict[tuple[System, str], list[Request]] = defaultdict(list)
@@ -120,10 +120,12 @@ async def _take_turns(workload: Tiers, systems: list[System], session: Session) 
         in_memory, on_disk = ["device hit", "RAM"] * workload.repeats, ["disk"] * workload.repeats
         for case in ["cold", *in_memory, *on_disk]:
             for system, client in clients.items():
-                if prepare := {"RAM": system.drop_device, "disk": system.drop_to_disk}.get(case):
-                    if system.name == "no-cache":
-                        continue
-                    prepare()
+                if system.name == "no-cache" and case in ("RAM", "disk"):
+                    continue
+                if case == "RAM":
+                    system.drop_device()
+                elif case == "disk":
+                    system.drop_to_disk()
                 before, client.case = system.counters(), case
                 await asyncio.sleep(_QUIET_SECONDS)
                 request, _ = await client.ask(prompt)

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic
 
 from kvtier.backends.pool import affordable_size
@@ -16,6 +17,7 @@ from kvtier.errors import UserError
 from kvtier.settings.sizes import format_size
 from kvtier.tools.bench import lmcache, offloading, systems
 from kvtier.tools.bench.client import Client
+from kvtier.tools.bench.comparison import PEERS, Comparison
 from kvtier.tools.bench.facts import Pace, Shape
 from kvtier.tools.bench.options import EngineName, Setup
 from kvtier.tools.bench.own import probe
@@ -23,16 +25,14 @@ from kvtier.tools.bench.own.command import Command
 from kvtier.tools.bench.own.engine import own_engines
 from kvtier.tools.bench.own.sizing import Sized, W, flag_name
 from kvtier.tools.bench.results import Run
-from kvtier.tools.bench.session import Session
 from kvtier.tools.bench.sglang.engines import HICACHE_MODES
-from kvtier.tools.bench.systems import System
+from kvtier.tools.bench.systems import EngineFactory, System
 from kvtier.tools.harness.processes import together
 from kvtier.tools.sglang_command import starts_sglang
 
 Size = Callable[[W, Set[str], Shape, Pace], Sized[W]]
 Measure = Callable[[W, System, Client], AsyncIterator[Run]]
 _VLLM_PEERS = (*lmcache.MODES, offloading.NAME)
-PEERS = (*_VLLM_PEERS, *HICACHE_MODES)
 _FIRST_START_SECONDS = 4 * 3600  # it may download and compile the model
 _RESTART_SECONDS = 180  # about the most, once that is done
 _LONG_SECONDS = 3600
@@ -40,7 +40,7 @@ _SAME_DEVICE = 0.05
 _SHARED_MEMORY = "/dev/shm"
 
 
-class OwnSession(Session, Generic[W]):
+class OwnComparison(Comparison, Generic[W]):
     """`no_peers` says why, if the workload cannot be run on them."""
 
     shape: Shape
@@ -75,7 +75,7 @@ class OwnSession(Session, Generic[W]):
         first = "no-cache" if names[0] in PEERS else names[0]
         with ExitStack() as running:
             try:
-                system = running.enter_context(self._started(first, None))
+                system = running.enter_context(self._started(first))
                 asyncio.run(self._learn(system))
             except (UserError, OSError) as error:
                 raise UserError(self.hide_secrets(f"{first} did not start: {error}")) from None
@@ -119,13 +119,17 @@ class OwnSession(Session, Generic[W]):
     def hide_secrets(self, text: str) -> str:
         return self._command.hide_secrets(text)
 
+    def _assemble(self, name: str, make_engine: EngineFactory, disk: Path) -> System:
+        shape = self.shape if name in PEERS else None  # which is unknown at the first start
+        return systems.build(name, self.setup, make_engine, self.socket, disk, self.logs, shape)
+
     @contextmanager
-    def _started(self, name: str, shape: Shape | None) -> Iterator[System]:
+    def _started(self, name: str) -> Iterator[System]:
         # The model's files and kernels are cached after the first start.
-        timeout = 600 + 3 * self._start_seconds if shape else _FIRST_START_SECONDS
+        timeout = 600 + 3 * self._start_seconds if self._start_seconds else _FIRST_START_SECONDS
         with self.disk_folder() as disk:
             engines = own_engines(self._command, self._device, self.scratch)
-            system = self.build(name, engines, disk, shape=shape)
+            system = self.build(name, engines, disk)
             [engine] = system.engines
             self.say(f"Starting {name}, with its log in {engine.log}")
             self.progress(f"{name}: waiting for its processes")
@@ -148,7 +152,7 @@ class OwnSession(Session, Generic[W]):
 
     def _start_later(self, name: str, running: ExitStack) -> System | None:
         try:
-            system = running.enter_context(self._started(name, self.shape))
+            system = running.enter_context(self._started(name))
             system.ranks = self.shape.ranks
             system.wait_until_connected()
             asyncio.run(self._warm_up(system))
@@ -215,10 +219,11 @@ class OwnSession(Session, Generic[W]):
         flags += [f"--ram {_typed(self.setup.ram)}", f"--disk-size {_typed(self.setup.disk_size)}"]
         if self._device:
             flags.append(f"--device {_typed(self._device)}")
+        on_each = f" on each of {shape.ranks} ranks" if shape.ranks > 1 else ""
         self.note(
             f"The engine takes {shape.max_tokens:,} tokens in a request, holds "
             f"{shape.device_tokens:,} on the device, and computes {self.pace.prefill_speed:,.0f} "
-            "a second" + f" on each of {shape.ranks} ranks" * (shape.ranks > 1)
+            f"a second{on_each}"
         )
         self.note(f"Every system gets {' '.join(flags)}")
         self.note(f"The disk tiers are in {self.setup.disk_dir}: --disk-dir names another folder")
