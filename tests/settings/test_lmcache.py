@@ -87,7 +87,7 @@ def test_a_variable_replaces_the_files_key(from_file):
 @pytest.mark.parametrize(
     ("text", "expected", "note"),
     [
-        ("", {}, ""),
+        ("", {}, "is empty"),
         ("local_disk: null\nremote_url:\nextra_config: null", {}, ""),
         ("local_disk: /a, file:///b", {"disk": ("/a", "/b")}, ""),
         ("local_disk: /a\nmax_local_disk_size: 0", {}, "is 0"),
@@ -159,6 +159,7 @@ def test_a_shared_directory_needs_only_a_size(from_file):
         ("max_local_cpu_size: -1", "is not a size"),
         ("chunk_size: 7", r"Bad chunk_size \(chunk_size in"),
         ("chunk_size:256", "LMCACHE_CONFIG_FILE: .* a space after the colon"),
+        ("a: 1\nb:\xa02\nc: 3", "no-break spaces"),
         ("a:\n\tb: sesame", "not valid YAML: .* line 2"),
     ],
 )

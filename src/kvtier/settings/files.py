@@ -34,7 +34,7 @@ def read_toml(path: str) -> dict[str, Any]:
         advice = 'Write lines like ram = "50GB".'
         if path.lower().endswith((".yaml", ".yml")):
             advice = "Name LMCache's file in LMCACHE_CONFIG_FILE, and an engine's in its command."
-        raise UserError(f"{path!r} is not valid TOML: {error}. {advice}") from None
+        raise _invalid(path, text, f"TOML: {error}", advice) from None
 
 
 def read_yaml(path: str) -> dict[Any, Any]:
@@ -43,7 +43,11 @@ def read_yaml(path: str) -> dict[Any, Any]:
         return msgspec.yaml.decode(text, type=dict[Any, Any] | None) or {}
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise UserError(
-            f"{path!r} is not valid YAML: {problem}. Write lines like `name: value`, "
-            "with a space after the colon and no tabs."
-        ) from None
+        advice = "Write lines like `name: value`, with a space after the colon and no tabs."
+        raise _invalid(path, text, f"YAML: {problem}", advice) from None
+
+
+def _invalid(path: str, text: str, problem: str, advice: str) -> UserError:
+    if "\N{NO-BREAK SPACE}" in text:  # nobody would see them
+        advice = "It has no-break spaces, as from a web page: replace them with plain ones."
+    return UserError(f"{path!r} is not valid {problem}. {advice}")

@@ -14,7 +14,6 @@ from kvtier.settings.foreign import places
 from kvtier.settings.foreign.assembly import assemble
 from kvtier.settings.foreign.draft import Draft, conflict
 from kvtier.settings.foreign.topology import Topology
-from kvtier.settings.foreign.translation import Translation
 from kvtier.settings.given import Given, Source, as_flag, canonical
 from kvtier.settings.paths import parse_path
 from kvtier.settings.remote import check_remote
@@ -79,11 +78,14 @@ def _read(
     given += [Given(canonical(f), value, as_flag(f), Source.FLAG) for f, value in flags.items()]
     given += sources.named(keys, "the key {}", Source.KEY)
     draft = Draft()
-    ours = places.translate(given, environ, Translation(draft, topology))
+    ours = places.translate(given, environ, topology, draft)
     files = [each.value for each in ours if each.name == "config" and each.value]
     ours = [each for each in ours if each.name != "config"]
     if files:
-        ours += sources.from_file(parse_path(str(files[-1])))
+        in_file = sources.from_file(path := parse_path(str(files[-1])))
+        if not in_file:
+            draft.note(f"{path!r} has no settings")
+        ours += in_file
     return _merge(ours + assemble(draft, ours), draft.notes)
 
 

@@ -23,6 +23,10 @@ def parse_path(text: str) -> str:
         raise UserError("it must be a path on this machine, not a URL. A shared store is --remote")
     if "\0" in path:
         raise UserError(f"{path!r} is not a path: remove the NUL character")
+    try:
+        os.fsencode(path)
+    except UnicodeError:
+        raise UserError(f"this locale cannot spell {path!a}: set LC_ALL=C.UTF-8") from None
     if not path or os.path.lexists(text):
         path = text
     elif re.match(r"\$\w|.*\$\{", path):

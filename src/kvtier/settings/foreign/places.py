@@ -10,7 +10,9 @@ from kvtier.settings import sources
 from kvtier.settings.fields import FIELD_TYPES
 from kvtier.settings.files import read_yaml
 from kvtier.settings.foreign import server_flags, table
+from kvtier.settings.foreign.draft import Draft
 from kvtier.settings.foreign.rules import Table
+from kvtier.settings.foreign.topology import Topology
 from kvtier.settings.foreign.translation import Translation
 from kvtier.settings.given import Given, Source, as_flag, canonical
 from kvtier.settings.paths import unquoted
@@ -18,7 +20,9 @@ from kvtier.settings.paths import unquoted
 _LMCACHE, _KVBM = "LMCACHE_", "DYN_KVBM_"
 
 
-def translate(given: Iterable[Given], environ: Mapping[str, str], to: Translation) -> list[Given]:
+def translate(
+    given: Iterable[Given], environ: Mapping[str, str], topology: Topology | None, draft: Draft
+) -> list[Given]:
     """Returns those that are in kvtier's own names, or in nobody's."""
     ours = []
     foreign: list[tuple[Table, Given]] = []
@@ -28,9 +32,10 @@ def translate(given: Iterable[Given], environ: Mapping[str, str], to: Translatio
         else:
             ours.append(each)
     in_process = [each for place, each in foreign if place is table.LMCACHE]
+    to = Translation(draft, topology)
     for each in _kvbm(environ):
         to.take(table.KVBM, each)
-    for each in _lmcache(environ, in_process):
+    for each in _lmcache(draft, environ, in_process):
         to.take(table.LMCACHE, each)
     for place, each in foreign:
         if place is not table.LMCACHE:
@@ -79,7 +84,7 @@ def _place_of(given: Given) -> tuple[Table, Given] | None:
     return (table.VLLM_KEYS, given) if table.VLLM_KEYS.find(name) else None
 
 
-def _lmcache(environ: Mapping[str, str], keys: list[Given]) -> Iterable[Given]:
+def _lmcache(draft: Draft, environ: Mapping[str, str], keys: list[Given]) -> Iterable[Given]:
     """As in LMCache, a variable replaces the file's key, and the connector's key replaces both."""
     variables = _variables(_LMCACHE, environ)
     in_file = []
@@ -88,6 +93,8 @@ def _lmcache(environ: Mapping[str, str], keys: list[Given]) -> Iterable[Given]:
             values = read_yaml(file.value)
         except UserError as error:
             raise UserError(f"{file.origin}: {error}") from None
+        if not values:
+            draft.no_effect(file.origin, f"{file.value!r} is empty")
         in_file = sources.named(values, f"{{}} in {file.value!r}", Source.FOREIGN)
     return {each.name: each for each in itertools.chain(in_file, variables.values(), keys)}.values()
 
