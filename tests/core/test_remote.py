@@ -148,3 +148,32 @@ def test_a_store_that_refuses_everything_is_down(kind):
         engine.ask(prompt * 2).close()
         ups.append(remote.up)
     assert ups[0] and not all(ups)
+
+
+def starting(timeout):
+    """A store whose client has yet to start, and a request that asks it meanwhile."""
+    world, engine = sharing(timeout=timeout)
+    world.hangs = lambda op: True
+    remote = world.cache.storage.remote
+    remote.connect(world.now)
+    request = engine.ask(A)
+    world.run(1.1)
+    assert request.result.hit == engine.ask(B).result.hit == 0, "a request waits for the start"
+    return world, remote
+
+
+@pytest.mark.parametrize("timeout", [0.5, 5])
+def test_a_client_that_is_slow_to_start_has_not_timed_out(timeout):
+    world, remote = starting(timeout)
+    world.run(6)
+    world.complete(world.ops[0])
+    world.run(0.2)  # the lookup has waited behind the check
+    world.hangs = lambda op: False
+    world.run(1)
+    assert remote.up and not any(remote.errors.values())
+
+
+def test_a_client_that_never_starts_times_out():
+    world, remote = starting(5)
+    world.run(10)
+    assert not remote.up and remote.errors["timeout"] == 2

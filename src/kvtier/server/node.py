@@ -53,7 +53,7 @@ class Node:
         config = config_of(settings, limits, self.pool.size, len(self.disks), self.remote)
         self.cache = Cache(config, self, self.clock.now())
         if self.cache.storage.remote:
-            self.cache.storage.remote.check(self.clock.now())
+            self.cache.storage.remote.connect(self.clock.now())
         self._tick()
 
     # The cache's effects.

@@ -9,13 +9,14 @@ from kvtier.core.index.entry import Chunk, Entry, Trust
 from kvtier.core.index.listener import Reason
 from kvtier.core.index.shards import bits
 from kvtier.core.tiers.ages import SWEEPS_PER_LIMIT
-from kvtier.core.tiers.lower import LowerTier, TierContext
+from kvtier.core.tiers.lower import LowerTier, TierContext, probe_seconds
 from kvtier.core.tiers.ops import Check, ChunkRef, Op, Outcome, Probe, Read, Renew, Write
 from kvtier.core.tiers.ram import chunk_of
 from kvtier.core.tiers.renewals import Renewals, known
 from kvtier.protocol import REMOTE
 
 _PROBE_DEPTH = 8
+_START_SECONDS = 10.0
 _TRUST_SECONDS = 600.0
 _BATCH_BYTES = 32 << 20
 _SMALL_READS_BYTES = 256 << 20  # together, so that a slow link still meets their deadline
@@ -48,6 +49,7 @@ class RemoteTier(LowerTier):
         self._stalled = False
         self._pinned_bytes = 0
         self._outages = 0  # after each, it may be back empty
+        self._starting_until = 0.0
 
     @property
     def can_probe(self) -> bool:
@@ -70,6 +72,20 @@ class RemoteTier(LowerTier):
 
     def ref(self, chunk: Chunk, offset: int) -> ChunkRef:
         return ChunkRef(chunk.key, b"", chunk.shard.size, offset, chunk.entry.tenant.id)
+
+    def connect(self, now: float) -> None:
+        """The first check. It also starts the store's client, which may take seconds."""
+        self._starting_until = now + _START_SECONDS
+        self.check(now)
+
+    def expire(self, now: float) -> None:
+        """While its client starts, nothing counts as timed out. Lookups keep their deadline."""
+        if now >= self._starting_until:
+            super().expire(now)
+            return
+        for op in list(self._askers):
+            if now - op.started > self._deadline(op):
+                self._timed_out(op, now)
 
     def probe(
         self, rows: list[list[bytes]], essential: int, tenant: bytes, now: float, answer: Answer
@@ -197,6 +213,8 @@ class RemoteTier(LowerTier):
         return bool(op.refs)
 
     def _finished(self, op: Op, now: float) -> None:
+        # The client has started. What has waited for that gets a moment more.
+        self._starting_until = min(self._starting_until, now + probe_seconds(self._timeout))
         if op.outcome is Outcome.REFUSED and isinstance(op, Read | Probe):
             self._refusals[type(op)] += 1
         else:
@@ -229,7 +247,7 @@ class RemoteTier(LowerTier):
 
     def _timed_out(self, op: Op, now: float) -> None:
         self._go_down(now)
-        if isinstance(op, Probe):
+        if isinstance(op, Probe) and op in self._askers:
             self._askers.pop(op)({}, now)
 
     def _deadline(self, op: Op) -> float:
