@@ -49,6 +49,7 @@ def test_a_mistake_gets_advice(url, others, advice):
         ("?protocol=udp", "tcp or rdma"),
         ("?device=mlx5_0", "protocol=rdma"),
         ("?protocl=rdma", "'protocol'"),
+        ("?rdma", "Unknown option 'rdma'"),
     ],
 )
 def test_a_mistake_in_mooncakes_options_gets_advice(query, advice):

@@ -8,8 +8,9 @@ from kvtier.settings import suggest
 
 
 def url_options(url: str, known: Collection[str]) -> dict[str, str]:
-    options = dict(parse_qsl(urlsplit(url).query))
-    for option in options.keys() - known:
-        nearest = suggest(option, known)
-        raise UserError(f"Unknown option {option!r} in the remote URL: is it {nearest!r}?")
-    return options
+    query = urlsplit(url).query
+    for option, _ in parse_qsl(query, keep_blank_values=True):
+        if option not in known:
+            nearest = suggest(option, known)
+            raise UserError(f"Unknown option {option!r} in the remote URL: is it {nearest!r}?")
+    return dict(parse_qsl(query))
