@@ -42,7 +42,8 @@ route_and_ask() {
   wait_for "$PORT"
   for turn in first second; do
     reply=$(curl --silent --fail --noproxy '*' "http://127.0.0.1:$PORT/v1/completions" \
-      --json "{\"model\": \"$MODEL\", \"prompt\": \"$(seq -s ' ' 200)\", \"max_tokens\": 8}")
+      --header 'Content-Type: application/json' \
+      --data "{\"model\": \"$MODEL\", \"prompt\": \"$(seq -s ' ' 200)\", \"max_tokens\": 8}")
     echo "The $turn request:"
     kvtier explain --socket "$SOCKET" "$(grep -o '"id":"[^"]*' <<<"$reply" | cut -d '"' -f 4)"
   done

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 # vLLM needs libnuma, and Mooncake all three libraries. conda-forge has no bindfs, and its
 # libraries would bring many others with them, to take the place of the system's.
-PACKAGES=(bindfs libibverbs1 libcurl4 libnuma1)
+PACKAGES=(bindfs libibverbs1 libcurl4 libnuma1 curl openssl) # the last two for the guides
 FOLDER=$PWD/.venv/system
 
 unpack() {

@@ -1,4 +1,4 @@
-"""The recipe of docs/routing.md, as it is written there, but for the addresses."""
+"""The routing of docs/guides/fleet.md, as it is written there, but for the addresses."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from tests.support.routers import KvRouter
 from tests.support.servers import ForkedServer, frozen
 from tests.support.serving import FLAGS, TINY_SPEED, post, prompt, tiny_model
 
-PAGE = (Path(__file__).parents[2] / "docs/routing.md").read_text()
-ENGINE, ROUTER = re.findall(r"```sh\n(.*?)```", PAGE.replace("\\\n", ""), re.S)
+PAGE = (Path(__file__).parents[2] / "docs/guides/fleet.md").read_text()
+*_, ENGINE, ROUTER = re.findall(r"```sh\n(.*?)```", PAGE.replace("\\\n", ""), re.S)
 # The device holds 1,280 tokens, so other conversations soon push one out.
 SMALL = (*FLAGS, "--max-model-len", "1024", "--kv-cache-memory-bytes", str(1280 * 2048))
 CHAT = "/v1/chat/completions"
@@ -43,7 +43,7 @@ def fleet(folder):
             socket, port = folder / node, free_port()
             server = ForkedServer("--ram", "64MB", socket=socket, log=folder / f"{node}-server.log")
             stack.enter_context(server)
-            ours = {"/run/kvtier/kvtier.sock": str(socket), "5557": str(port)}
+            ours = {"/tmp/kvtier.sock": str(socket), "5557": str(port)}
             flags, env = words_of(ENGINE, ours)[3:], {"KVTIER_PREFILL_SPEED": str(TINY_SPEED)}
             engine = ForkedEngine(model, *SMALL, *flags, env=env, log=folder / f"{node}.log")
             engines[engine.url] = engine
