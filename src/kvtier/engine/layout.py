@@ -42,14 +42,13 @@ class Pages(NamedTuple):
     ) -> "Pages":
         """From a tensor whose first axis counts blocks, or equal parts of blocks."""
         rows, rest = divmod(shape[0], blocks)
-        axes = [(stride, size) for size, stride in zip(shape[1:], strides[1:], strict=True)]
-        extent = 1
-        for stride, size in sorted([*axes, (strides[0], rows)]):
-            if size > 1 and stride != extent:
-                extent = 0
-                break
+        axes = [(strides[0], rows), *zip(strides[1:], shape[1:], strict=True)]
+        extent, has_gaps = 1, False
+        for stride, size in sorted(axes):
+            has_gaps |= size > 1 and stride != extent
             extent *= size
-        if rest or not extent or (blocks > 1 and strides[0] * rows < extent):
+        overlaps = blocks > 1 and strides[0] * rows < extent
+        if rest or has_gaps or overlaps or extent == 0:
             raise UserError(
                 f"kvtier cannot copy KV of shape {tuple(shape)} and strides {tuple(strides)} in "
                 f"{blocks} blocks, because a block's bytes are not in one piece. "

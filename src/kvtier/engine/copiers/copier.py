@@ -60,15 +60,17 @@ class Copier:
     def submit(self, copies: Copies, fence: Fence, memory: Memory) -> list[Future[None]]:
         futures = []
         for batch in list(self._batches(copies, memory)):  # all of them, or none
-            futures.append(Future[None]())
-            self._queue.put((batch, fence, futures[-1]))
+            future = Future[None]()
+            self._queue.put((batch, fence, future))
+            futures.append(future)
         return futures
 
     def stop(self, wait: bool = True) -> None:
         for _ in self._threads:
             self._queue.put(None)
-        for thread in self._threads if wait else ():
-            thread.join()
+        if wait:
+            for thread in self._threads:
+                thread.join()
 
     def _batches(self, copies: Copies, memory: Memory) -> Iterator[_Batch]:
         device, pool, sizes = copies

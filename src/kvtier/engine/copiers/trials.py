@@ -43,7 +43,7 @@ class _Scratch:
         mapping, self.address = map_pool(-1, size)
         self.host: Bytes = np.frombuffer(mapping, np.uint8)
         self.locking = threading.Lock()
-        self.unlocked = "" if lock else "it is meant to be"  # why, if it is
+        self.unlocked = "" if lock else "nobody asked for it"  # why it is not page-locked
         try:
             if lock:
                 device.lock(self.address, size)

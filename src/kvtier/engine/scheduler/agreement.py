@@ -11,7 +11,8 @@ def agreed(results: Sequence[LookupResult]) -> LookupResult:
     hit = max(ends, default=0)
     least_ready = min(each.ready for each in results)
     ready = max((end for end in ends if end <= least_ready), default=0)
-    weighed = {wait.hit for each in results for wait in each.waits} & ends | {hit}
+    estimated = {wait.hit for each in results for wait in each.waits}
+    options = (estimated & ends) | {hit}
     return LookupResult(
         results[0].ticket,
         results[0].attempt,
@@ -19,7 +20,7 @@ def agreed(results: Sequence[LookupResult]) -> LookupResult:
         ready,
         floor=max(each.floor for each in results),
         stored=min(each.stored for each in results),
-        waits=[_longest_wait(results, end) for end in sorted(weighed) if end > ready],
+        waits=[_longest_wait(results, end) for end in sorted(options) if end > ready],
         tiers=bytes(map(max, *(each.tiers[:hit] for each in results))),
         shared=max(each.shared for each in results),
     )

@@ -31,16 +31,17 @@ class Checkpoints:
     ) -> list[ChunkCopy]:
         """The chunks of windows that are worth storing, from position `first` on."""
         geometry, stop, chunks = self._geometry, len(prefix_hashes), []
+        of_output = range(max(first, self._prompt_chunks), stop)
         for number, group in enumerate(geometry.groups):
             if group.window is None or group.recurrent:
                 continue
             needed = {at for hit in self.in_prompt for at in geometry.window_at(group, hit)}
-            for position in sorted(needed.union(range(max(first, self._prompt_chunks), stop))):
-                if first <= position < stop:
-                    place = [(position, number)]
-                    for chunk in block_tables.to_store(geometry, prefix_hashes, tables, place):
-                        chunk.trail = 0 if position in needed else position + 1
-                        chunks.append(chunk)
+            needed = {at for at in needed if first <= at < stop}
+            for position in sorted(needed.union(of_output)):
+                place = [(position, number)]
+                for chunk in block_tables.to_store(geometry, prefix_hashes, tables, place):
+                    chunk.trail = 0 if position in needed else position + 1
+                    chunks.append(chunk)
         return chunks
 
     def states(self, prefix_hashes: list[bytes], saved: Iterable[SavedState]) -> list[ChunkCopy]:

@@ -30,7 +30,8 @@ class Forks:
     def shared(self, request_id: str) -> int:
         """How many chunks of its prefix another request has too."""
         prefix_hashes = self._by_request.get(request_id, [])
-        return bisect.bisect(prefix_hashes, False, key=lambda each: self._requests[each] < 2)
+        # Finds the first that no other has. No other has a later one either.
+        return bisect.bisect_left(prefix_hashes, True, key=lambda each: self._requests[each] < 2)
 
     def within(self, prefix_hashes: list[bytes], start: int, end: int, size: int) -> int | None:
         """The token of the first fork in the second half of a load from `start` to `end`."""

@@ -1,7 +1,7 @@
 """What a caller asks of the cache, in a request's `kv_transfer_params` or `kv_hints`."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -65,23 +65,17 @@ class Hints:
     problems: list[str] = field(default_factory=list)
 
     def read_params(self, params: Mapping[str, Any]) -> None:
-        self._read_opt_out(
-            params, "lmcache.skip_save", bool, lambda skip: 0 if skip else sys.maxsize
-        )
-        self._read_opt_out(params, "max_offload_tokens", _Tokens, int)
+        if self._read_opt_out(params, "lmcache.skip_save", bool):
+            self.store_tokens = 0
+        most = self._read_opt_out(params, "max_offload_tokens", _Tokens)
+        if most is not None:
+            self.store_tokens = min(self.store_tokens, most)
         if isinstance(params.get("lmcache"), dict):
             self.read_params({"lmcache.skip_save": params["lmcache"].get("skip_save")})
         self.read_flat(params)
         self.read_envelope(params.get("kv_hints"))
         if params.get("kvtier") is not None:
             self._read_ours(params["kvtier"])
-
-    def _read_opt_out(
-        self, params: Mapping[str, Any], name: str, kind: Any, tokens: Callable[[Any], int]
-    ) -> None:
-        if params.get(name) is not None:
-            value = self._read(name, params[name], kind)
-            self._limit(None if value is None else tokens(value))
 
     def read_flat(self, params: Mapping[str, Any]) -> None:
         """Any other name that begins with ours may be a misspelt opt-out."""
@@ -90,14 +84,15 @@ class Hints:
                 self._read_store(params, name)
             elif str(name).lower().startswith("kvtier"):
                 self._note(f"{name[:40]!r} is unknown, unlike kvtier_store")
-                self._limit(None)
-
-    def _read_store(self, params: Mapping[str, Any], name: str) -> None:
-        self._read_opt_out(params, name, bool, lambda store: sys.maxsize if store else 0)
+                self._store_nothing()
 
     def read_envelope(self, given: object) -> None:
-        envelope = None if given is None else self._read("kv_hints", given, _Envelope)
-        for action in envelope.actions if envelope else ():
+        if given is None:
+            return
+        envelope = self._read("kv_hints", given, _Envelope)
+        if envelope is None:
+            return
+        for action in envelope.actions:
             name = action.action_type
             if name in _TYPES and action.action_version.partition(".")[0] == "1":
                 self._read_action(name, action.payload, _TYPES[name])
@@ -107,21 +102,36 @@ class Hints:
     def _read_ours(self, ours: object) -> None:
         if not isinstance(ours, dict) or ours.keys() - {"store", *_SHORT_NAMES}:
             self._note("kvtier: give an object with only store, retain, release or warm")
-            self._limit(None)
+            self._store_nothing()
         if isinstance(ours, dict):
             self._read_store(ours, "store")
             for name, kind in _SHORT_NAMES.items():
                 if ours.get(name) is not None:
                     self._read_action(f"kvtier.{name}", ours[name], kind)
 
+    def _read_store(self, params: Mapping[str, Any], name: str) -> None:
+        if self._read_opt_out(params, name, bool) is False:
+            self.store_tokens = 0
+
+    def _read_opt_out(self, params: Mapping[str, Any], name: str, kind: Any) -> Any:
+        """None if it is not given, or cannot be read."""
+        if params.get(name) is None:
+            return None
+        value = self._read(name, params[name], kind)
+        if value is None:
+            self._store_nothing()
+        return value
+
     def _read_action(self, name: str, payload: object, kind: type[Action]) -> None:
-        action = self._read(
-            name, {"lease_id": payload} if isinstance(payload, str) else payload, kind
-        )
-        if action is not None and not action.lease_id.isprintable():
-            self._note(f"{name}: the lease_id has characters that do not print")
-        elif action is not None:
+        if isinstance(payload, str):
+            payload = {"lease_id": payload}
+        action = self._read(name, payload, kind)
+        if action is None:
+            return
+        if action.lease_id.isprintable():
             self.actions.append(action)
+        else:
+            self._note(f"{name}: the lease_id has characters that do not print")
 
     def _read(self, name: str, value: object, kind: Any) -> Any:
         try:
@@ -130,11 +140,10 @@ class Hints:
             self._note(f"{name}: {error}")
             return None
 
-    def _limit(self, tokens: int | None) -> None:
-        """None for what may have been meant as an opt-out."""
-        if tokens is None:
-            self.problems[-1] += ". So nothing of this request is stored"
-        self.store_tokens = min(self.store_tokens, tokens or 0)
+    def _store_nothing(self) -> None:
+        """The latest problem may have been meant as an opt-out."""
+        self.problems[-1] += ". So nothing of this request is stored"
+        self.store_tokens = 0
 
     def _note(self, problem: str) -> None:
         self.problems.append(problem[:_MOST_PROBLEM_CHARACTERS])

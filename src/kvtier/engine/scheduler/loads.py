@@ -114,7 +114,7 @@ class Loads:
         """Wait for another's load, unless one has just failed to give the request this chunk."""
         lookup, size = state.ticket.lookup, self._session.geometry.chunk_tokens
         assert lookup is not None
-        if not state.request.shares_blocks or on_device < _led_to(state):
+        if not state.request.shares_blocks or on_device < _delivered_end(state):
             return False
         lead = self.leaders.find(lookup.prefix_hashes, on_device, size)
         if lead is not None:
@@ -125,7 +125,9 @@ class Loads:
         """Of a shared load: a last block that the engine does not share, as with some drafts."""
         if state.handoff.role is HandoffRole.DECODER:
             return False
-        return end <= _led_to(state) and end - on_device < self._session.geometry.chunk_tokens
+        return (
+            end <= _delivered_end(state) and end - on_device < self._session.geometry.chunk_tokens
+        )
 
     def _latest_result(self, state: RequestState, on_device: int) -> LookupResult | None:
         session, load = self._session, state.load
@@ -187,7 +189,7 @@ class Loads:
         return on_device // geometry.chunk_tokens < counted_on
 
     def _tokens_in(self, state: RequestState, chunks: int) -> int:
-        """The use of a hit of so many chunks."""
+        """How many tokens the request can use of a hit of so many chunks."""
         lookup = state.ticket.lookup
         assert lookup is not None
         tokens = chunks * self._session.geometry.chunk_tokens
@@ -196,6 +198,7 @@ class Loads:
         return min(tokens, state.request.most_cached)
 
 
-def _led_to(state: RequestState) -> int:
+def _delivered_end(state: RequestState) -> int:
+    """The token up to which the load that it waited for has been delivered, or 0."""
     lead = state.load.lead
     return lead.end if lead is not None and lead.is_delivered else 0

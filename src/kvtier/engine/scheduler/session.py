@@ -8,23 +8,13 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from kvtier import protocol
+from kvtier.engine.scheduler import messages
 from kvtier.engine.scheduler.client import SchedulerClient
 from kvtier.engine.scheduler.forks import Forks
-from kvtier.engine.scheduler.hints import Release, Retain, Warm
 from kvtier.engine.scheduler.interfaces import CacheEvents
 from kvtier.engine.scheduler.machines import Machines
 from kvtier.engine.scheduler.pauses import Pauses
-from kvtier.engine.scheduler.state import (
-    Access,
-    Handoff,
-    HandoffRole,
-    KeyStatus,
-    Origin,
-    Phase,
-    Reply,
-    RequestState,
-    Ticket,
-)
+from kvtier.engine.scheduler.state import KeyStatus, Origin, Phase, RequestState, Ticket
 from kvtier.protocol import MAX_CHUNKS, MAX_OPEN, SchedulerHello, Source, keys
 from kvtier.protocol.client import Lost
 from kvtier.protocol.geometry import Geometry
@@ -98,7 +88,7 @@ class ServerSession:
         ticket.attempts += 1
         ticket.asked_tokens = state.request.tokens
         ticket.result = None
-        ticket.lookup = lookup = _lookup_for(state, self.geometry, on_device)
+        ticket.lookup = lookup = messages.lookup_for(state, self.geometry, on_device)
         if limit is not None:
             lookup.limit = limit
         self._ask(ticket, lookup)
@@ -125,8 +115,8 @@ class ServerSession:
             client.wait(seconds)
             self.poll()
 
-        self._pauses.pause(wait, lambda: ticket.reply is not Reply.DUE or not self.usable)
-        ticket.reply = Reply.NONE_DUE
+        self._pauses.pause(wait, lambda: not (ticket.reply_is_due and self.usable))
+        ticket.reply_is_due = False
 
     def report_start(
         self, state: RequestState, tokens: dict[Source, int], declined: int, saved: float
@@ -155,20 +145,9 @@ class ServerSession:
             self._client.send(watch)
 
     def retain(self, state: RequestState, tokens: int) -> None:
-        """It has ended with KV for so many tokens. Its own prefix can be warmed from now on too."""
-        hasher, tenant = state.ticket.hasher, state.origin.tenant
-        if hasher is None or state.ticket.keys is not KeyStatus.EXACT:
-            return
-        for action in state.hints.actions:
-            if isinstance(action, Retain) and state.may(Access.STORE):
-                prefix_hashes = hasher.prefix_hashes(min(tokens, state.hints.store_tokens))
-                if hashes := prefix_hashes[:MAX_CHUNKS]:
-                    self._client.send(
-                        protocol.Retain(tenant, action.lease_id, action.seconds, hashes)
-                    )
-        for action in state.hints.actions:
-            if isinstance(action, Warm) and action.lease_id in _retained(state):
-                self._client.send(protocol.Warm(tenant, action.lease_id, action.delay_s))
+        """It has ended with KV for so many tokens."""
+        for message in messages.hints_at_end(state, tokens):
+            self._client.send(message)
 
     def close_ticket(self, state: RequestState) -> None:
         number = state.ticket.number
@@ -191,17 +170,18 @@ class ServerSession:
         self._client.close()
 
     def _ask(self, ticket: Ticket, question: protocol.Lookup | protocol.Refresh) -> None:
-        ticket.asked_at, ticket.reply = time.monotonic(), Reply.DUE
+        ticket.asked_at, ticket.reply_is_due = time.monotonic(), True
         self._client.send(question)
 
     def _receive(self, message: protocol.ToClient | Lost) -> None:
         match message:
             case protocol.LookupResult() if message.ticket in self._open:
-                ticket, self.writes_back = self._open[message.ticket].ticket, message.write_back
+                self.writes_back = message.write_back
+                ticket = self._open[message.ticket].ticket
                 if message.attempt == ticket.attempts:
-                    ticket.result, ticket.reply = message, Reply.NONE_DUE
+                    ticket.result, ticket.reply_is_due = message, False
             case protocol.NoNews() if message.ticket in self._open:
-                self._open[message.ticket].ticket.reply = Reply.NONE_DUE
+                self._open[message.ticket].ticket.reply_is_due = False
             case protocol.Welcome():
                 self.geometry = Geometry.fit(self._hello.groups, message.chunk_size)
                 self._welcomed = True
@@ -231,14 +211,10 @@ class ServerSession:
         ticket.openings += 1
         del self._unopened[state]
         self._open[ticket.number] = state
-        self.look_up(state, state.request.tokens_on_device() if _wants_hit(state) else 0)
-        for action in state.hints.actions if ticket.openings == 1 else ():
-            if isinstance(action, Release):
-                self._client.send(protocol.Release(state.origin.tenant, action.lease_id))
-            elif isinstance(action, Warm) and action.lease_id not in _retained(state):
-                self._client.send(
-                    protocol.Warm(state.origin.tenant, action.lease_id, action.delay_s)
-                )
+        self.look_up(state, state.request.tokens_on_device() if messages.wants_hit(state) else 0)
+        if ticket.openings == 1:
+            for message in messages.hints_at_arrival(state):
+                self._client.send(message)
 
     def _forget_connection(self) -> None:
         """The next server may have another chunk size, and has none of our tickets."""
@@ -251,60 +227,3 @@ class ServerSession:
         states = [*self._open.values(), *self._unopened]
         self._unopened = {state: None for state in states if not state.finished}
         self._open.clear()
-
-
-def _retained(state: RequestState) -> set[str]:
-    return {action.lease_id for action in state.hints.actions if isinstance(action, Retain)}
-
-
-def _wants_hit(state: RequestState) -> bool:
-    return state.may(Access.LOAD) and state.phase is not Phase.RUNNING
-
-
-def _lookup_for(state: RequestState, geometry: Geometry, on_device: int) -> protocol.Lookup:
-    request, ticket, handoff = state.request, state.ticket, state.handoff
-    assert ticket.hasher is not None
-    most_chunks = MAX_CHUNKS // len(geometry.groups) - 1
-    tokens = min(request.tokens, most_chunks * geometry.chunk_tokens)
-    lookup = protocol.Lookup(
-        ticket.number,
-        ticket.hasher.prefix_hashes(tokens),
-        start=on_device // geometry.chunk_tokens,
-        limit=min(request.tokens, request.most_cached + geometry.chunk_tokens - 1),
-        priority=request.priority,
-        request_id=request.id[:512],
-        prompt_tokens=request.prompt_tokens,
-        attempt=ticket.attempts,
-        tenant=state.origin.tenant,
-        bypass=state.bypass if ticket.keys is KeyStatus.EXACT else "not cacheable",
-        decodes=state.decodes,
-    )
-    if lookup.prefix_hashes:
-        lookup.fingerprint = request.fingerprint()
-    if geometry.has_windows or geometry.has_rebuilt:
-        lookup.limit = request.most_cached  # only full attention can go on within a chunk
-    if _is_handing_off(state) and len(lookup.prefix_hashes) < most_chunks:
-        _add_handoff(lookup, handoff, ticket.hasher.with_tail(handoff.name, handoff.end))
-    if not _wants_hit(state):
-        lookup.limit = 0
-    return lookup
-
-
-def _is_handing_off(state: RequestState) -> bool:
-    """A prefiller's hand-off outlives a preemption. A decoder has had its own by then."""
-    if state.handoff.role is HandoffRole.DECODER:
-        return state.phase is Phase.WAITING
-    is_allowed = state.hints.store_tokens >= state.handoff.end
-    return state.handoff.role is HandoffRole.PREFILLER and is_allowed
-
-
-def _add_handoff(lookup: protocol.Lookup, handoff: Handoff, with_tail: list[bytes]) -> None:
-    if not with_tail:
-        return
-    lookup.prefix_hashes = with_tail
-    lookup.tail_end = handoff.end
-    if handoff.role is HandoffRole.PREFILLER:
-        lookup.offers = handoff.name
-        lookup.limit = handoff.end - 1  # its own tail does not exist yet
-    else:
-        lookup.awaits = handoff.name

@@ -25,7 +25,8 @@ class _Leader:
     def shared_positions(self, prefix_hashes: list[bytes]) -> int:
         theirs = self.prefix_hashes
         ours = prefix_hashes[self.first : self.first + len(theirs)]
-        return bisect.bisect(range(len(ours)), False, key=lambda at: ours[at] != theirs[at])
+        # Finds the first that differs. All later ones differ too.
+        return bisect.bisect_left(range(len(ours)), True, key=lambda at: ours[at] != theirs[at])
 
 
 class Leaders:

@@ -59,13 +59,6 @@ class KeyStatus(Enum):
     UNKNOWN_ADAPTER = auto()  # its bytes were not read, so the keys do not decide the KV
 
 
-class Reply(Enum):
-    """To a ticket's latest lookup or refresh."""
-
-    DUE = auto()  # it should come at once, so the engine may pause for it
-    NONE_DUE = auto()
-
-
 @dataclass
 class Ticket:
     """Written by `ServerSession`."""
@@ -76,7 +69,7 @@ class Ticket:
     attempts: int = 0  # lookups sent
     asked_tokens: int = 0  # the request's length at the latest; 0 once the result is used up
     asked_at: float = 0.0  # when the latest lookup or refresh was sent
-    reply: Reply = Reply.NONE_DUE
+    reply_is_due: bool = False  # its reply should come at once, so the engine may pause for it
     # These last as long as the connection.
     hasher: PrefixHasher | None = None
     lookup: Lookup | None = None

@@ -1,5 +1,6 @@
 """Tells the server what the device holds, and gives it back before the device evicts it."""
 
+import math
 import time
 from itertools import groupby
 
@@ -34,14 +35,14 @@ class WriteBack:
         if not (self.residents and self._stores.are_possible):
             return False
         count, now = self._blocks_for(tokens), time.monotonic()
-        patience = min(_LONGEST_WAIT_SECONDS, saved_seconds * _WAIT_SHARE)
-        if now >= self._waiting.get(state, now + patience):
+        deadline = now + min(_LONGEST_WAIT_SECONDS, saved_seconds * _WAIT_SHARE)
+        if now >= self._waiting.get(state, deadline):
             return False
         if not self.residents.is_any_among_next(count):
             return False
         self._order(self.residents.take_next(count - self._busy, self._busy))
         if self._busy:
-            self._waiting.setdefault(state, now + patience)
+            self._waiting.setdefault(state, deadline)
         return self._busy > 0
 
     def load_ordered(self, state: RequestState, tokens: int) -> None:
@@ -102,4 +103,4 @@ class WriteBack:
         self.residents.look_again()
 
     def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._session.geometry.block_tokens)
+        return math.ceil(tokens / self._session.geometry.block_tokens)

@@ -18,7 +18,7 @@ class Delegate:
         self._generation = self._roll_call = 0
         self._reported: tuple[int, int, bool] | None = None
 
-    def obey(self, orders: Orders) -> None:
+    def forward(self, orders: Orders) -> None:
         self._generation, self._roll_call = orders.generation, orders.roll_call
         if orders.hello is not None:
             hello = replace(orders.hello, engine=self._engine, shards=self._shards)
@@ -29,10 +29,10 @@ class Delegate:
         assert self._client is not None
         for message in orders.messages:
             # The first machine alone counts tokens and stalls, so that a fleet's sums are right.
-            if self._machine and isinstance(message, protocol.Started):
-                message = protocol.Started(message.ticket, {})
-            if not (self._machine and isinstance(message, protocol.Stalled)):
+            if self._machine == 0 or not isinstance(message, protocol.Started | protocol.Stalled):
                 self._client.send(message)
+            elif isinstance(message, protocol.Started):
+                self._client.send(protocol.Started(message.ticket, {}))
 
     def report(self) -> Report | None:
         if self._client is None:

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -72,7 +73,7 @@ class Lane:
         job_ended: threading.Event,
     ) -> None:
         self.finished: deque[LaneJob] = deque()
-        self.settled = threading.Event()  # it has the pool, or knows that it cannot have it yet
+        self.has_started = threading.Event()  # it has the pool, or cannot have it yet
         self.hung = False
         self._client = Client(socket, hello, before_close=self._drain)
         self._hello = hello
@@ -123,7 +124,7 @@ class Lane:
             except Exception:
                 log.exception("kvtier: a transfer failed, and its tokens are recomputed")
                 self._hang_up()
-                self.settled.set()
+                self.has_started.set()
                 time.sleep(_PAUSE_AFTER_ERROR_SECONDS)
             self._sleep(self._client.wire)
         self._hang_up()
@@ -135,7 +136,7 @@ class Lane:
         for message in client.poll(expecting=bool(self._open)):
             self._receive(message)
         if self._pool or not client.usable:
-            self.settled.set()
+            self.has_started.set()
         while self._flights and self._flights[0].done:
             self._land(self._flights[0])
         while self._submitted:
@@ -227,19 +228,14 @@ class Lane:
             self._pool = None
 
     def _do_without_pool(self, trouble: str) -> None:
-        """Fail every job for a while, and tell the server why, so that requests do not wait."""
+        """Fail every job for a while, before the pool is tried again."""
         if trouble != self._unmappable:
             self._unmappable = trouble
             log.error("kvtier: serving without the cache: %s", trouble)
         self._hang_up()
-        self.settled.set()
-        herald = Client(self._client.path, replace(self._hello, trouble=trouble))
+        self.has_started.set()
         until = time.monotonic() + _MAP_AGAIN_SECONDS
-        while time.monotonic() < until and not self._stopping:
-            self._fail_submitted()
-            herald.stay_connected()
-            self._sleep(None)
-        herald.close()
+        self._fail_jobs_until(lambda: time.monotonic() >= until or self._stopping, trouble)
 
     def _drain(self) -> None:
         """Return once no copy is running, as closing the connection gives all its slots away."""
@@ -255,8 +251,6 @@ class Lane:
         trouble = f"a copy has hung for {self._deadline:g} s. Try another copy_path"
         log.error("kvtier: serving without the cache: %s", trouble)
         self._client.send(protocol.Withdraw())
-        # This connection is left alone now. Another tells the server why, and any later server.
-        reporter = Client(self._client.path, replace(self._hello, trouble=trouble))
         self.hung = True
         for flight in self._flights:
             if not flight.done:
@@ -264,10 +258,15 @@ class Lane:
                 flight.job.stuck += [block for block in blocks if block != protocol.SKIP]
         self.finished.extend(self._open.values())
         self._open.clear()
-        while not all(flight.done for flight in self._flights):
+        self._fail_jobs_until(lambda: all(flight.done for flight in self._flights), trouble)
+        self.hung = False
+        log.warning("kvtier: the hung copy has ended, and the cache is used again")
+
+    def _fail_jobs_until(self, is_over: Callable[[], bool], trouble: str) -> None:
+        """Another connection tells this server and any later one why, so that no request waits."""
+        reporter = Client(self._client.path, replace(self._hello, trouble=trouble))
+        while not is_over():
             self._fail_submitted()
             reporter.stay_connected()
             self._sleep(None)
         reporter.close()
-        self.hung = False
-        log.warning("kvtier: the hung copy has ended, and the cache is used again")

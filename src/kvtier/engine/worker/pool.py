@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -37,7 +38,7 @@ class MappedPool:
                 f"cannot map a pool of {self._size} bytes: {error.strerror}, under "
                 f"{describe_limits('-v', '-n')}. Raise the engine's limits, or lower ram"
             ) from None
-        self._untried = list(range(-(-self._size // self._segment_bytes)))
+        self._untried = list(range(math.ceil(self._size / self._segment_bytes)))
         self._locked = np.zeros(len(self._untried), bool)
         self.locking = threading.Lock()
 

@@ -70,7 +70,7 @@ class Shard:
             for copier in copiers
         ]
         for lane in self._lanes:
-            lane.settled.wait()
+            lane.has_started.wait()
         self._pools.lock_now()
 
     @property

@@ -55,7 +55,7 @@ class WorkerSide:
         """Stores wait for the next step's start. Only then has every runner queued all that
         writes their blocks: a draft model runs after `wait_for_save` in some."""
         if self._delegate and metadata.orders:
-            self._delegate.obey(metadata.orders)
+            self._delegate.forward(metadata.orders)
         self._loading |= {load.job: request for request, load in metadata.loads.items()}
         self._keep_partial_loads = metadata.keep_partial_loads
         self._shard.start([*metadata.loads.values(), *self._next_stores])
