@@ -164,7 +164,7 @@ def test_weights_that_cannot_be_read_are_taken_to_have_changed(engine, monkeypat
 
 
 def test_experts_out_of_sight_are_taken_to_have_changed_by_a_call(engine, monkeypatch):
-    monkeypatch.setattr(weights.WeightWatch, "_has_experts_elsewhere", True)
+    monkeypatch.setattr(weights.VllmWeightWatch, "_has_experts_elsewhere", True)
     rig, tokens = engine(), prompt(600)
     rig.ask(tokens)
     rig.core.sleep(1)
@@ -175,7 +175,7 @@ def test_experts_out_of_sight_are_taken_to_have_changed_by_a_call(engine, monkey
 
 
 def test_a_part_that_comes_back_says_nothing_of_the_experts_out_of_sight(engine, monkeypatch):
-    monkeypatch.setattr(weights.WeightWatch, "_has_experts_elsewhere", True)
+    monkeypatch.setattr(weights.VllmWeightWatch, "_has_experts_elsewhere", True)
     rigs, tokens = (engine(), engine()), prompt(600)
     for content in (b"updated", b"first"):
         assert hits(tokens, *rigs) == [0, 512]

@@ -1,17 +1,17 @@
 """All that changes KV's bytes but is not in a request's tokens. Fields have readable names, so
 that `kvtier status` can say in which of them two engines differ."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kvtier.engine.identity import weights
-from kvtier.engine.identity.namespace import readable, without_paths
+from kvtier.engine.identity.namespace import depends_on_max_length, readable, without_paths
 from kvtier.engine.layout import Layout
 from kvtier.protocol import GroupShard, WorkerHello, keys
-from kvtier.sglang import compat
+from kvtier.sglang.compat import models
+from kvtier.sglang.compat.engine import Engine
 
 # With any other, the weights do not simply come from the model's files.
 FILE_FORMATS = ("auto", "pt", "safetensors", "npcache", "gguf", "mistral", "fastsafetensors")
@@ -34,7 +34,7 @@ _BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention
 
 def weights_by_files(arguments: Any) -> tuple[str, int] | None:
     """Their name and their bytes, or None if they come from elsewhere."""
-    given = compat.flags_of(arguments)
+    given = models.flags_of(arguments)
     if given.load_format not in FILE_FORMATS or given.weight_cache_mode != "off":
         return None
     place = given.model_path, given.revision, given.download_dir
@@ -42,14 +42,14 @@ def weights_by_files(arguments: Any) -> tuple[str, int] | None:
 
 
 def namespace_of(arguments: Any, weights_name: str) -> dict[str, str]:
-    given, model = compat.flags_of(arguments), compat.model_of(arguments)
+    given, model = models.flags_of(arguments), models.model_of(arguments)
     config = without_paths(model.hf_config.to_dict() | {"context_len": None})  # SGLang adds that
     scales = given.quantization_param_path
-    of_model = compat.model_flags(arguments)
+    of_model = models.model_flags(arguments)
     others = {name: value for name, value in of_model.items() if not name.startswith(_LEAVE_KV)}
     others |= {name: getattr(given, name) for name in _OTHER_FLAGS}
     fields = {
-        "sglang": compat.VERSION,
+        "sglang": models.VERSION,
         "weights": weights_name,
         "model_config": config,
         "dtype": model.dtype,
@@ -59,15 +59,15 @@ def namespace_of(arguments: Any, weights_name: str) -> dict[str, str]:
         "tensor_parallel_size": [given.tp_size, given.attn_dp_size],
         "other_flags": {name: _ordered(value) for name, value in others.items() if value},
     }
-    if "longrope" in json.dumps(config, default=str):
-        fields["max_model_len"] = model.context_len  # it picks the rotary factors
+    if depends_on_max_length(config):
+        fields["max_model_len"] = model.context_len
     return {name: readable(value) for name, value in fields.items()}
 
 
 def worker_hello(
-    engine_id: str, rank: int, arguments: Any, engine: compat.Engine, layout: Layout
+    engine_id: str, rank: int, arguments: Any, engine: Engine, layout: Layout
 ) -> WorkerHello:
-    given, groups = compat.flags_of(arguments), []
+    given, groups = models.flags_of(arguments), []
     fields = {
         "page_size": engine.page_tokens,
         "pages": [

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from kvtier.sglang import compat
-from kvtier.sglang.compat import Slots, Turn, Verdict
-from kvtier.sglang.leader import Decision, Leader, LoadOrder
+from kvtier.sglang.compat import requests
+from kvtier.sglang.compat.engine import Engine, Slots
+from kvtier.sglang.compat.hooks import Candidate, Verdict
+from kvtier.sglang.first_rank import Decision, FirstRank, LoadOrder
 from kvtier.sglang.ranks import Ranks
 from kvtier.sglang.transfers import Transfers
 
@@ -23,14 +24,14 @@ class _Running(NamedTuple):
 
 
 class Loads:
-    """It is in the same state on every rank. Only the first has a `leader`."""
+    """It is in the same state on every rank. Only the first is given `first_rank`."""
 
     def __init__(
-        self, engine: compat.Engine, ranks: Ranks, leader: Leader | None, transfers: Transfers
+        self, engine: Engine, ranks: Ranks, first_rank: FirstRank | None, transfers: Transfers
     ) -> None:
         self._engine = engine
         self._ranks = ranks
-        self._leader = leader
+        self._first_rank = first_rank
         self._transfers = transfers
         self._running: dict[Any, _Running] = {}  # by request
         self._beginning: tuple[int, LoadOrder] | None = None  # from which token
@@ -46,21 +47,23 @@ class Loads:
     def will_free_slots(self) -> bool:
         return any(load.rest for load in self._running.values())
 
-    def consider(self, turn: Turn) -> Verdict:
+    def consider(self, candidate: Candidate) -> Verdict:
         awaited = self.awaited
-        if awaited and turn.seats <= len(awaited):
+        if awaited and candidate.seats <= len(awaited):
             return Verdict.STOP
-        decision = self._decide(turn)
-        if decision.waits or (decision.order and self._begin(turn, decision.order)):
+        decision = self._decide(candidate)
+        if decision.waits or (decision.order and self._begin(candidate, decision.order)):
             return Verdict.SKIP
-        if turn.is_chunked and any(_would_be_held_up(each.order, turn) for each in awaited):
+        if any(_would_be_held_up(each.order, candidate) for each in awaited):
             return Verdict.STOP
         return Verdict.ADMIT
 
-    def offer(self) -> list[int]:
-        """The pages of the load that is beginning."""
+    @property
+    def beginning_pages(self) -> int:
+        """Of the load that is beginning, which is the only hit that SGLang asks for."""
         assert self._beginning is not None
-        return [self._beginning[1].tokens // self._engine.page_tokens]
+        _, order = self._beginning
+        return order.tokens // self._engine.page_tokens
 
     def copy(self, indices: Sequence[Any]) -> Future[bool]:
         """Into these slots of each pool. A window has only the last ones."""
@@ -74,33 +77,35 @@ class Loads:
         for request in [each for each in self._running if not self._engine.is_loading(each)]:
             self._end(request)
         self._steps += 1
-        if self._running and not self._steps % _STEPS_BETWEEN_HANG_CHECKS:
+        if self._running and self._steps % _STEPS_BETWEEN_HANG_CHECKS == 0:
             self._give_up_if_hung()
 
-    def _decide(self, turn: Turn) -> Decision:
-        request, window = turn.request, self._engine.pools[-1].window
-        lacks_a_page = request.prefix_len + self._engine.page_tokens <= compat.most_cached(request)
-        if not lacks_a_page or request in self._running or (window and window >= turn.window_room):
+    def _decide(self, candidate: Candidate) -> Decision:
+        request, window = candidate.request, self._engine.pools[-1].window
+        most_cached = requests.most_cached(request)
+        lacks_a_page = request.prefix_len + self._engine.page_tokens <= most_cached
+        has_room = not window or window < candidate.window_room
+        if request in self._running or not (lacks_a_page and has_room):
             return Decision()
-        leader = self._leader
-        return self._ranks.from_first(lambda: leader.decide(request) if leader else Decision())
+        first = self._first_rank
+        return self._ranks.from_first(lambda: first.decide(request) if first else Decision())
 
-    def _begin(self, turn: Turn, order: LoadOrder) -> bool:
-        request = turn.request
-        self._running[request] = load = _Running(order, turn.tokens - order.tokens)
+    def _begin(self, candidate: Candidate, order: LoadOrder) -> bool:
+        request = candidate.request
+        self._running[request] = load = _Running(order, candidate.tokens - order.tokens)
         self._beginning = request.prefix_len, order
         self._engine.begin_load(request)
         self._beginning = None
         if not self._engine.is_loading(request):
             self._end(request)
             return False
-        turn.reserve(load.rest)
+        candidate.reserve(load.rest)
         return True
 
     def _end(self, request: Any) -> None:
         del self._running[request]
-        if self._leader:
-            self._leader.load_ended(request, self._engine.has_loaded(request))
+        if self._first_rank:
+            self._first_rank.load_ended(request, self._engine.has_loaded(request))
 
     def _give_up_if_hung(self) -> None:
         if any(self._ranks.gather(self._transfers.has_hung)):
@@ -109,7 +114,7 @@ class Loads:
                 self._running[request] = load._replace(rest=0)
 
 
-def _would_be_held_up(order: LoadOrder, turn: Turn) -> bool:
+def _would_be_held_up(order: LoadOrder, candidate: Candidate) -> bool:
     """SGLang admits nobody during a chunked prefill. Only a slow load can afford to wait for one,
     and only for one that takes less than computing its own tokens would have."""
-    return order.is_in_ram or turn.tokens > order.tokens
+    return candidate.is_chunked and (order.is_in_ram or candidate.tokens > order.tokens)

@@ -14,11 +14,12 @@ class Ranks:
     def __init__(self, group: Any) -> None:
         self.count = distributed.get_world_size(group)
         self.number = distributed.get_rank(group)
+        self.is_first = self.number == 0
         self._group = group
 
     def from_first(self, decide: Callable[[], T]) -> T:
         """Only the first rank calls `decide`."""
-        box: list[Any] = [None if self.number else decide()]
+        box: list[Any] = [decide() if self.is_first else None]
         if self.count > 1:
             distributed.broadcast_object_list(box, group=self._group, group_src=0)
         decision: T = box[0]

@@ -11,7 +11,7 @@ from kvtier.engine.scheduler.block_tables import NULL_BLOCK
 from kvtier.engine.scheduler.hints import Hints
 from kvtier.engine.scheduler.interfaces import BlockTables
 from kvtier.protocol import keys
-from kvtier.sglang import compat
+from kvtier.sglang.compat import requests
 
 _MOST_PRIORITY = 1 << 62
 
@@ -31,7 +31,7 @@ class SglangRequest:
         self.id: str = request.rid
         priority = priority_sign * (request.priority or 0)
         self.priority = max(-_MOST_PRIORITY, min(priority, _MOST_PRIORITY))
-        self.tenant = keys.tenant_id(compat.key_of(request).request_cache_salt)
+        self.tenant = keys.tenant_id(requests.key_of(request).request_cache_salt)
         self.fork = 0
         self.native = request
         self.is_loading = False
@@ -47,7 +47,7 @@ class SglangRequest:
 
     @property
     def most_cached(self) -> int:
-        return compat.most_cached(self.native) // self._page_tokens * self._page_tokens
+        return requests.most_cached(self.native) // self._page_tokens * self._page_tokens
 
     @property
     def prompt_tokens(self) -> int:
@@ -74,7 +74,7 @@ class SglangHasher:
     """Part of key format 1. SGLang's own hashes have an adapter's id, which is random."""
 
     def __init__(self, request: Any, salt: bytes, chunk_tokens: int) -> None:
-        key = compat.key_of(request)
+        key = requests.key_of(request)
         extra_key = (key.extra_key or "").removesuffix(request.lora_id or "")
         self._request = request
         self._salt = salt + chunk_tokens.to_bytes(4)
@@ -85,7 +85,7 @@ class SglangHasher:
     def prefix_hashes(self, tokens: int) -> list[bytes]:
         size = self._chunk_tokens
         if tokens // size > len(self._prefix_hashes):
-            known = compat.key_of(self._request).token_ids
+            known = requests.key_of(self._request).token_ids
             last = min(tokens, len(known)) - size
             for start in range(len(self._prefix_hashes) * size, last + 1, size):
                 self._chain.update(array("q", known[start : start + size]))

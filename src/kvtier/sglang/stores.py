@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from itertools import takewhile
 from typing import Any
 
-from kvtier.sglang import compat
-from kvtier.sglang.leader import Leader
+from kvtier.sglang.compat.engine import Engine
+from kvtier.sglang.first_rank import FirstRank
 from kvtier.sglang.ranks import Ranks
 from kvtier.sglang.transfers import Transfers
 
@@ -15,19 +15,19 @@ class Stores:
     """Every rank takes every store, even with no server, or their trees would come to differ."""
 
     def __init__(
-        self, engine: compat.Engine, ranks: Ranks, leader: Leader | None, transfers: Transfers
+        self, engine: Engine, ranks: Ranks, first_rank: FirstRank | None, transfers: Transfers
     ) -> None:
         self.pending: deque[tuple[int, Future[bool]]] = deque()  # with the job, oldest first
         self._engine = engine
         self._ranks = ranks
-        self._leader = leader
+        self._first_rank = first_rank
         self._transfers = transfers
 
     def inserted(self, request: Any, node: Any, tokens: int) -> None:
-        leader, slots = self._leader, self._engine.slots_of(node)
-        store = self._ranks.from_first(lambda: leader and leader.store(request, slots, tokens))
+        first, slots = self._first_rank, self._engine.slots_of(node)
+        store = self._ranks.from_first(lambda: first and first.store(request, slots, tokens))
         if store:
-            pages = sum(len(chunk.blocks) for chunk in store.chunks if not chunk.group)
+            pages = sum(len(chunk.blocks) for chunk in store.chunks if chunk.group == 0)
             self._engine.lock_for_store(node, pages * self._engine.page_tokens)
             self.pending.append((store.job, self._transfers.submit(store, slots)))
 
@@ -37,6 +37,6 @@ class Stores:
     def take_oldest(self) -> bool:
         """It has ended on every rank. Gives whether it succeeded on this one."""
         job, future = self.pending.popleft()
-        if self._leader:
-            self._leader.store_ended(job)
+        if self._first_rank:
+            self._first_rank.store_ended(job)
         return future.result()

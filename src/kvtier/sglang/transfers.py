@@ -11,7 +11,7 @@ from kvtier.engine.copiers.base import NO_FENCE
 from kvtier.engine.transfer import ChunkCopy, Load, Transfer
 from kvtier.engine.worker.shard import Shard, UncachedShard
 from kvtier.protocol import SKIP
-from kvtier.sglang.compat import Slots
+from kvtier.sglang.compat.engine import Slots
 
 
 class _Queued(NamedTuple):
@@ -73,16 +73,16 @@ class Transfers:
         while self._hung and not self._shard.load_hung:
             self._hung.pop().set_result(False)
 
-    def wait_briefly(self) -> bool:
+    def wait_briefly(self) -> None:
         """For an engine with nothing to compute, whose polling would slow the copies."""
         self.start_stores()
         if self._open and not self._queued:
             self._shard.wait_for_a_job()
-        return bool(self._open)
 
     def drain(self) -> None:
         """Every copy has a deadline."""
-        while self.wait_briefly():
+        while self._open:
+            self.wait_briefly()
             self.poll()
 
     def close(self) -> None:

@@ -1,13 +1,14 @@
 """What differs between the vLLM releases that kvtier supports, and what vLLM has no hook for."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, to_event_extra_keys
+
+from kvtier.engine.frames import locals_of
 
 # From 0.35, a spec has only the layout. Which blocks are kept is in its manager's config.
 HAS_MANAGER_CONFIGS = hasattr(kv_cache_interface, "ManagerConfig")
@@ -108,29 +109,19 @@ def enclosing_config() -> Any:
 
     Its children get only their own part, but the policy for failed loads is read from the whole.
     """
-    config = _local_of(MultiConnector.__init__, "vllm_config")
-    return config and config.kv_transfer_config
+    building = locals_of(MultiConnector.__init__)
+    return building["vllm_config"].kv_transfer_config if building else None
 
 
 def enclosing_core() -> Any:
     """The engine core that is building us now, or None. Only it can reach the workers."""
     from vllm.v1.engine.core import EngineCore
 
-    return _local_of(EngineCore.__init__, "self")
+    return locals_of(EngineCore.__init__).get("self")
 
 
 def is_clearing_for_a_pause() -> bool:
     """Whether vLLM itself is resetting the caches now, as it does to sleep or pause."""
     from vllm.v1.engine.core import EngineCore
 
-    return _local_of(EngineCore._reset_caches, "self") is not None
-
-
-def _local_of(function: Any, name: str) -> Any:
-    """A variable in the outermost running call of this function."""
-    value, frame = None, inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is function.__code__:
-            value = frame.f_locals[name]
-        frame = frame.f_back
-    return value
+    return bool(locals_of(EngineCore._reset_caches))

@@ -77,13 +77,11 @@ def stored_groups(config: Any, folder: Path) -> tuple[list[tuple[Group, int]], b
     # The scheduler's copy may have one spec for a group whose layers differ.
     specs = [list(compat.layer_specs(each).values()) for each in executor.planned.kv_cache_groups]
     ranks = _ranks_stored(parallel, [spec for group in specs for spec in group])
-    sizes = [
-        0
-        if group.rebuilt
-        else round(ranks * sum(_page_bytes(s) / _parts(parallel, s) for s in layers))
-        for group, layers in zip(groups, specs, strict=True)
-    ]
-    return list(zip(groups, sizes, strict=True)), draft_left_out
+    stored = []
+    for group, layers in zip(groups, specs, strict=True):
+        pages = (_page_bytes(spec) / _parts(parallel, spec) for spec in layers)
+        stored.append((group, 0 if group.rebuilt else round(ranks * sum(pages))))
+    return stored, draft_left_out
 
 
 class _Parser(FlexibleArgumentParser):

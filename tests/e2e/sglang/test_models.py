@@ -208,9 +208,9 @@ def test_refusals_take_one_line(serve, model, flags, options, cause, before_weig
 @pytest.mark.parametrize("owner", ["Scheduler", "Req"])
 def test_a_release_that_has_renamed_something_is_refused(serve, owner):
     patch = f"""
-from kvtier.sglang import compat
-owner = next(each for each in compat.NAMES if each.endswith(":{owner}"))
-compat.NAMES[owner] += " _since_renamed"
+from kvtier.sglang.compat.names import NAMES
+owner = next(each for each in NAMES if each.endswith(":{owner}"))
+NAMES[owner] += " _since_renamed"
 """
     engine = serve({}, patch=patch)
     with pytest.raises(Exception, match=f"lacks .*{owner}._since_renamed"), together(engine):

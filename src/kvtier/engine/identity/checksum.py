@@ -1,13 +1,39 @@
-"""A checksum of every byte of some tensors, computed where they lie."""
+"""A checksum of every byte of a model's weights, computed where they lie."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import xxhash
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from kvtier.engine.identity.namespace import readable
+
+log = logging.getLogger(__name__)
+
 _ROW_WORDS = 4096
 _SLAB_BYTES = 16 << 20  # the device may have little room to spare
+
+
+def of_rank(weights: Iterator[torch.Tensor]) -> str | None:
+    """None if they cannot be found or read. It never raises: other processes are waiting."""
+    try:
+        with torch.inference_mode():
+            return checksum(weights)
+    except Exception as error:
+        log.warning("kvtier: cannot read the weights in memory: %r", error)
+        return None
+
+
+def of_all_ranks(checksums: Sequence[str | None]) -> str | None:
+    known = [each for each in checksums if each is not None]
+    return readable(" ".join(known)) if len(known) == len(checksums) else None
+
+
+def saved_buffers(layer: torch.nn.Module) -> list[torch.Tensor]:
+    """A layer's own, without those that it keeps out of checkpoints, which may be scratch."""
+    buffers = layer.named_buffers(recurse=False)
+    return [each for name, each in buffers if name not in layer._non_persistent_buffers_set]
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> str:

@@ -20,6 +20,16 @@ def without_paths(config: object) -> object:
     return {str(k): without_paths(v) for k, v in config.items() if k not in _NOT_THE_MODEL}
 
 
+def depends_on_max_length(config: object) -> bool:
+    """Whether the engine's longest length changes this model's KV: it picks the rotary factors."""
+    return "longrope" in json.dumps(config, default=str)
+
+
+def name_in_memory(checksum: str) -> str:
+    """For weights that no files name."""
+    return f"in memory, {checksum}"
+
+
 def readable(value: object) -> str:
     if isinstance(value, dict | list | tuple):
         text = json.dumps(value, sort_keys=True, default=str)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from vllm.distributed.kv_events import BlockStored
 
 from kvtier.engine.scheduler.interfaces import EngineRequest
 from kvtier.protocol import IN_RAM, IN_REMOTE, ON_DISK, Located, Watch
@@ -105,7 +106,7 @@ class Events:
             else:
                 new = self._events_for(self._news.popleft(), now)
             events += new
-            stores = (event for event in new if hasattr(event, "token_ids"))
+            stores = (event for event in new if isinstance(event, BlockStored))
             work += _REMOVAL_COST + sum(len(event.block_hashes) for event in stores)
         return events
 
@@ -150,10 +151,12 @@ def events_for(
 
 def _media_of(places: int) -> tuple[str, ...]:
     """Routers take `DISK` and `STORAGE` for one tier, so a removal from either would end both."""
-    media = ("CPU",) if places & IN_RAM else ()
+    media = ["CPU"] if places & IN_RAM else []
     if places & ON_DISK:
-        return (*media, "DISK")
-    return (*media, "STORAGE") if places & IN_REMOTE else media
+        media.append("DISK")
+    elif places & IN_REMOTE:
+        media.append("STORAGE")
+    return tuple(media)
 
 
 def _change(chunk: _Announced, media: tuple[str, ...]) -> list[Any]:

@@ -44,16 +44,13 @@ class VllmHasher:
         tokens = list(request.all_token_ids[whole * self._chunk_tokens : end])
         media = [(item.identifier, item.mm_position.offset) for item in request.mm_features or ()]
         parent = prefix_hashes[-1:]
-        content = msgspec.msgpack.encode([name, parent, tokens, media, _tenant(request)])
+        owner = [request.cache_salt, _adapter(request)]
+        content = msgspec.msgpack.encode([name, parent, tokens, media, owner])
         return [*prefix_hashes, keys.prefix_hash(self._salt, b"tail" + content)]
 
 
 def fingerprint(request: Any) -> bytes:
     return keys.fingerprint(request.all_token_ids, _adapter(request))
-
-
-def _tenant(request: Any) -> list[str | None]:
-    return [request.cache_salt, _adapter(request)]
 
 
 def _adapter(request: Any) -> Any:

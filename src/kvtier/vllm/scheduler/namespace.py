@@ -1,14 +1,18 @@
 """All that changes KV's bytes but is not in vLLM's block hashes. Fields have readable names, so
 that `kvtier status` can say in which of them two engines differ."""
 
-import json
 import os
 from typing import Any
 
 import vllm
 
 from kvtier.engine.identity import weights
-from kvtier.engine.identity.namespace import new_epoch, readable, without_paths
+from kvtier.engine.identity.namespace import (
+    depends_on_max_length,
+    new_epoch,
+    readable,
+    without_paths,
+)
 
 _MULTIMODAL = (
     "mm_processor_kwargs",
@@ -37,8 +41,8 @@ def of_engine(vllm_config: Any, weights_id: str | None, replay: int) -> dict[str
         "multimodal": multimodal and [getattr(multimodal, name) for name in _MULTIMODAL],
         "draft_model": _draft(vllm_config, weights_id),
     } | {name: getattr(cache, name) for name in _CACHE}
-    if "longrope" in json.dumps(_architecture(model), default=str):
-        fields["max_model_len"] = model.max_model_len  # it picks the rotary factors
+    if depends_on_max_length(_architecture(model)):
+        fields["max_model_len"] = model.max_model_len
     lora = vllm_config.lora_config
     if lora:
         fields["lora"] = [lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora]

@@ -22,12 +22,12 @@ from kvtier.vllm import compat, support
 from kvtier.vllm.machines import count_machines
 from kvtier.vllm.metadata import ConnectorMetadata, WorkerMetadata, engine_id, engine_name
 from kvtier.vllm.scheduler import handoff, namespace
+from kvtier.vllm.scheduler.checkpoints import CheckpointHooks, widen_draft_windows
 from kvtier.vllm.scheduler.events import events_for
 from kvtier.vllm.scheduler.hints import hints_of, params_for_caller
 from kvtier.vllm.scheduler.request import VllmBlocks, VllmRequest, tokens_with_kv
-from kvtier.vllm.scheduler.retention import Retention, back_whole_steps
 from kvtier.vllm.scheduler.stops import Stops
-from kvtier.vllm.scheduler.weights import WeightWatch
+from kvtier.vllm.scheduler.weights import VllmWeightWatch
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
@@ -42,7 +42,7 @@ class SchedulerSide:
         core = compat.enclosing_core()
         hello = _hello(settings, vllm_config, kv_cache_config, manager)
         hello.machines = count_machines(vllm_config.parallel_config, core)
-        back_whole_steps(vllm_config, kv_cache_config, manager)
+        widen_draft_windows(vllm_config, kv_cache_config, manager)
         block_tokens, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
         self._lookahead = vllm_config.num_prefill_lookahead_tokens
         self._config = vllm_config
@@ -61,13 +61,13 @@ class SchedulerSide:
             settings.socket, hello, self._blocks, self._events, settings.prefill_speed
         )
         stops_at_end = not self._lookahead and block_tokens == self._hash_tokens
-        self._retention = Retention(
+        self._checkpoints = CheckpointHooks(
             self.tracker, manager, hello.groups, vllm_config.cache_config, stops_at_end
         )
         if vllm_config.speculative_config and self.tracker.session.geometry.has_windows:
-            self._retention.store_before_freeing(manager.coordinator)
-        files = namespace.size_of_files(vllm_config, settings.weights_id)
-        self.weights = WeightWatch(self.tracker, vllm_config, core, manager, files)
+            self._checkpoints.store_before_freeing(manager.coordinator)
+        file_bytes = namespace.size_of_files(vllm_config, settings.weights_id)
+        self.weights = VllmWeightWatch(self.tracker, vllm_config, core, manager, file_bytes)
 
     @property
     def needs_steps(self) -> bool:
@@ -110,7 +110,7 @@ class SchedulerSide:
         state.request.fork = request.shared_prefix_boundary
         tokens = self.tracker.plan_load(state, on_device)
         if tokens is not None:
-            self._retention.stop_prefill(state, on_device + tokens)
+            self._checkpoints.stop_prefill(state, on_device + tokens)
         return tokens
 
     def order_load(self, request: Any, blocks: Any) -> None:
@@ -143,7 +143,7 @@ class SchedulerSide:
             before = state.request.native.num_computed_tokens
             tracker.compute(state, before + scheduled, saved.get(request_id, ()))
             if before < state.request.prompt_tokens:
-                self._retention.stop_prefill(state, before + scheduled)
+                self._checkpoints.stop_prefill(state, before + scheduled)
             known = range(before, min(before + scheduled, state.request.tokens))  # not drafts
             if len(known) > 1:
                 prefills.append(known)

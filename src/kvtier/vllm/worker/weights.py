@@ -1,6 +1,5 @@
 """What a worker's weights are now, whatever their files say."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,26 +9,24 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.parameter import SharedWeightParameter
 
-from kvtier.engine.identity.checksum import checksum
-
-log = logging.getLogger(__name__)
+from kvtier.engine.identity import checksum
 
 _MOST_SHRINKING = 8  # from 32 bits to 4
 _TORCH_FIELDS = vars(torch.nn.Module()).keys()
 
 
 def checksum_of(worker: Any) -> str | None:
-    """None if they cannot be read. It never raises, which would leave vLLM's queues out of step."""
-    try:
-        models = [worker.get_model()]
-        if worker.vllm_config.speculative_config is not None:
-            models.append(worker.get_draft_model())
-        layers = [layer for model in models if model is not None for layer in model.modules()]
-        with torch.inference_mode():
-            return checksum(tensor for layer in layers for tensor in _weights(layer))
-    except Exception as error:
-        log.warning("kvtier: cannot read the weights in memory: %r", error)
-        return None
+    return checksum.of_rank(_all_weights(worker))
+
+
+def _all_weights(worker: Any) -> Iterator[torch.Tensor]:
+    models = [worker.get_model()]
+    if worker.vllm_config.speculative_config is not None:
+        models.append(worker.get_draft_model())
+    for model in models:
+        if model is not None:
+            for layer in model.modules():
+                yield from _weights(layer)
 
 
 def _weights(layer: Any) -> list[torch.Tensor]:
@@ -38,9 +35,7 @@ def _weights(layer: Any) -> list[torch.Tensor]:
     if "cpu_linear" in vars(layer) and not layer.weight.numel():
         parameters["weight"] = _response(layer)
         return list(parameters.values())
-    buffers = layer.named_buffers(recurse=False)
-    scratch = layer._non_persistent_buffers_set
-    found = [*_within(parameters), *(each for name, each in buffers if name not in scratch)]
+    found = [*_within(parameters), *checksum.saved_buffers(layer)]
     declared, _ = get_layerwise_info(layer).restore_metadata
     kept = {name for name, each in parameters.items() if each.numel()}
     given_up = [each for name, each in declared.items() if name not in kept]

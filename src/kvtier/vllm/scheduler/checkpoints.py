@@ -11,7 +11,7 @@ from kvtier.protocol.geometry import Group
 from kvtier.vllm.scheduler.request import tokens_with_kv
 
 
-class Retention:
+class CheckpointHooks:
     def __init__(
         self,
         tracker: RequestTracker,
@@ -89,7 +89,7 @@ class Retention:
         manager.cache_blocks = with_ours
 
 
-def back_whole_steps(vllm_config: Any, kv_cache_config: Any, manager: Any) -> None:
+def widen_draft_windows(vllm_config: Any, kv_cache_config: Any, manager: Any) -> None:
     """From 0.35, a DFlash draft's window has blocks only for the last tokens of a prefill step.
 
     A hit that ends earlier needs earlier ones, so it gets them as any other window does.

@@ -8,32 +8,36 @@ from typing import Any
 import torch
 
 from kvtier.engine.copiers import devices
+from kvtier.engine.identity.namespace import name_in_memory
 from kvtier.engine.layout import Layout, Pages
 from kvtier.engine.worker.shard import open_shard
 from kvtier.errors import UserError
 from kvtier.protocol import SchedulerHello
 from kvtier.protocol.geometry import Group
 from kvtier.settings import Settings
-from kvtier.sglang import compat, identity
-from kvtier.sglang.leader import Leader
+from kvtier.sglang import identity
+from kvtier.sglang.compat import models, requests
+from kvtier.sglang.compat.engine import Engine
+from kvtier.sglang.compat.hooks import Candidate, Verdict
+from kvtier.sglang.first_rank import FirstRank
 from kvtier.sglang.loads import Loads
 from kvtier.sglang.ranks import Ranks
 from kvtier.sglang.stores import Stores
 from kvtier.sglang.transfers import Transfers
-from kvtier.sglang.weights import Checksums, WeightWatch
+from kvtier.sglang.weights import Checksums, SglangWeightWatch
 
 
-class Driver:
+class RankSide:
     def __init__(
         self,
         settings: Settings,
         arguments: Any,
-        engine: compat.Engine,
+        engine: Engine,
         ranks: Ranks,
         mark: Callable[[], Sequence[Any]],
     ) -> None:
         assert settings.socket is not None
-        given = compat.flags_of(arguments)
+        given = models.flags_of(arguments)
         engine_id = ranks.from_first(lambda: uuid.uuid4().hex)
         checksums = Checksums(engine, ranks)
         name, file_bytes = _name_weights(settings, arguments, checksums, ranks)
@@ -45,26 +49,26 @@ class Driver:
             settings.socket, hello, layout, device, settings.copy_path, settings.timeout
         )
         self._engine = engine
-        self._leader = None
-        if not ranks.number:
+        self._first_rank = None
+        if ranks.is_first:
             ours = _scheduler_hello(engine_id, given, namespace, engine, ranks.count)
-            self._leader = Leader(settings, ours, engine, given)
+            self._first_rank = FirstRank(settings, ours, engine, given)
         self._transfers = Transfers(shard, engine.page_tokens, mark)
-        self.loads = Loads(engine, ranks, self._leader, self._transfers)
-        self.stores = Stores(engine, ranks, self._leader, self._transfers)
-        self.weights = WeightWatch(
+        self.loads = Loads(engine, ranks, self._first_rank, self._transfers)
+        self.stores = Stores(engine, ranks, self._first_rank, self._transfers)
+        self.weights = SglangWeightWatch(
             namespace, self._change_namespace, engine, checksums, file_bytes, given.attn_dp_size > 1
         )
 
     def arrive(self, request: Any) -> None:
         self._engine.match(request)
-        if self._leader and not compat.is_health_check(request):
-            self._leader.arrive(request)
+        if self._first_rank and not requests.is_health_check(request):
+            self._first_rank.arrive(request)
 
     def before_step(self) -> None:
         self._transfers.poll()
-        if self._leader:
-            self._leader.begin_step()
+        if self._first_rank:
+            self._first_rank.begin_step()
 
     def loads_published(self) -> None:
         self.loads.take_ended()
@@ -76,15 +80,15 @@ class Driver:
         """Or hand them to a request that is waiting for them."""
         return bool(self.stores.pending) or self.loads.will_free_slots
 
-    def consider(self, turn: compat.Turn) -> compat.Verdict:
+    def consider(self, candidate: Candidate) -> Verdict:
         self.weights.in_use()
-        return self.loads.consider(turn)
+        return self.loads.consider(candidate)
 
-    def batch_begins(self, requests: Sequence[Any], extends: Sequence[range]) -> None:
+    def batch_begins(self, batch: Sequence[Any], extends: Sequence[range]) -> None:
         self.weights.in_use()
         self._transfers.poll()
-        if self._leader:
-            self._leader.batch_begins(requests, extends)
+        if self._first_rank:
+            self._first_rank.batch_begins(batch, extends)
         self._transfers.start_stores()
 
     def inserted(self, request: Any, node: Any, tokens: int) -> None:
@@ -92,12 +96,12 @@ class Driver:
 
     def batch_ended(self) -> None:
         self._transfers.poll()
-        if self._leader:
-            self._leader.batch_ended()
+        if self._first_rank:
+            self._first_rank.batch_ended()
 
     def idle(self) -> None:
-        if self._leader:
-            self._leader.idle()
+        if self._first_rank:
+            self._first_rank.idle()
         self._transfers.wait_briefly()
 
     def has_copies(self, loads_too: bool) -> bool:
@@ -115,12 +119,12 @@ class Driver:
 
     def close(self) -> None:
         self._transfers.close()
-        if self._leader:
-            self._leader.tracker.close()
+        if self._first_rank:
+            self._first_rank.tracker.close()
 
     def _change_namespace(self, namespace: dict[str, str]) -> None:
-        if self._leader:
-            self._leader.tracker.change_namespace(namespace)
+        if self._first_rank:
+            self._first_rank.tracker.change_namespace(namespace)
 
 
 def _name_weights(
@@ -132,28 +136,28 @@ def _name_weights(
     if by_files := ranks.from_first(lambda: identity.weights_by_files(arguments)):
         return by_files
     checksum = checksums.read()
-    if checksum is None or compat.flags_of(arguments).attn_dp_size > 1:
+    if checksum is None or models.flags_of(arguments).attn_dp_size > 1:
         raise UserError(
             "kvtier cannot tell these weights from others, as they come from no files. "
             "Set weights_id to a name that changes whenever the weights do."
         )
-    return f"in memory, {checksum}", None
+    return name_in_memory(checksum), None
 
 
-def _layout_of(engine: compat.Engine) -> Layout:
+def _layout_of(engine: Engine) -> Layout:
     tensors = [pool.tensors() for pool in engine.pools]
     groups = [[Pages(address, size, size) for address, _, size in each] for each in tensors]
     return Layout(groups, [min(length // size for _, length, size in each) for each in tensors])
 
 
 def _scheduler_hello(
-    engine_id: str, given: Any, namespace: dict[str, str], engine: compat.Engine, shards: int
+    engine_id: str, given: Any, namespace: dict[str, str], engine: Engine, shards: int
 ) -> SchedulerHello:
     model, page = str(given.served_model_name)[:200], engine.page_tokens
     is_prefiller = given.disaggregation_mode == "prefill"
     return SchedulerHello(
         engine=engine_id,
-        name=model + "-prefill" * is_prefiller,
+        name=f"{model}-prefill" if is_prefiller else model,
         is_unnamed=True,
         model=model,
         role="kv_producer" if is_prefiller else "kv_both",

@@ -11,7 +11,9 @@ from kvtier.engine.scheduler.tracker import RequestTracker
 from kvtier.engine.transfer import Load, Store
 from kvtier.protocol import SchedulerHello, Stop
 from kvtier.settings import Settings
-from kvtier.sglang import compat, support
+from kvtier.sglang import support
+from kvtier.sglang.compat import requests
+from kvtier.sglang.compat.engine import Engine, Slots
 from kvtier.sglang.request import SglangRequest, hints_of, numbered_pages
 
 
@@ -28,9 +30,9 @@ class Decision(NamedTuple):
     order: LoadOrder | None = None
 
 
-class Leader:
+class FirstRank:
     def __init__(
-        self, settings: Settings, hello: SchedulerHello, engine: compat.Engine, given: Any
+        self, settings: Settings, hello: SchedulerHello, engine: Engine, given: Any
     ) -> None:
         assert settings.socket is not None
         self.tracker = RequestTracker(
@@ -52,19 +54,20 @@ class Leader:
                 return
             self._finish(state)  # its id is in use again
         name, adapter, page = "", None, self._engine.page_tokens
+        bypass = support.bypass_of(request, page)
         if request.lora_id is not None:
             name, path = self._engine.adapter_of(request)
-            adapter = self._adapters.identify(request.lora_id, path) if path else None
-        bypass = support.bypass_of(request, page)
-        if request.lora_id is not None and adapter is None:
-            bypass = "not cacheable"
+            if path:
+                adapter = self._adapters.identify(request.lora_id, path)
+            else:
+                bypass = "not cacheable"
         view = SglangRequest(request, page, self._priority_sign, name)
         access = Access.NONE if bypass else Access.FULL
         self.tracker.arrive(view, access, Handoff(), adapter, hints_of(request), bypass)
 
     def begin_step(self) -> None:
         states = self.tracker.requests.values()
-        for state in [state for state in states if compat.has_ended(state.request.native)]:
+        for state in [state for state in states if requests.has_ended(state.request.native)]:
             self._finish(state)
         self.tracker.begin_step()
 
@@ -88,14 +91,14 @@ class Leader:
         if state := self._state_of(request):
             _view(state).is_loading, _view(state).has_loaded = False, has_loaded
 
-    def batch_begins(self, requests: Sequence[Any], extends: Sequence[range]) -> None:
+    def batch_begins(self, batch: Sequence[Any], extends: Sequence[range]) -> None:
         """`extends` has the tokens that each computes, unless they all decode."""
-        for request in requests if extends else ():
-            state = self._state_of(request)
-            if state is not None and state.phase is not Phase.RUNNING:
-                self._start(state)
+        if extends:
+            for state in map(self._state_of, batch):
+                if state is not None and state.phase is not Phase.RUNNING:
+                    self._start(state)
         prefills = [tokens for tokens in extends if len(tokens) > 1]
-        self.tracker.end_step(Batch(prefills, len(requests) - len(prefills)))
+        self.tracker.end_step(Batch(prefills, len(batch) - len(prefills)))
 
     def batch_ended(self) -> None:
         self.tracker.speed.step_done()
@@ -104,7 +107,7 @@ class Leader:
         self.tracker.end_step(Batch())
         self.tracker.speed.step_done()
 
-    def store(self, request: Any, slots: Sequence[compat.Slots], tokens: int) -> Store | None:
+    def store(self, request: Any, slots: Sequence[Slots], tokens: int) -> Store | None:
         """The tree has its first `tokens` tokens now, in these slots."""
         state, page = self._state_of(request), self._engine.page_tokens
         if state is None or state.phase is not Phase.RUNNING:
