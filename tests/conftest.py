@@ -23,12 +23,27 @@ SLOW_FILES = (
     "test_models.py",
     "test_beside_nixl.py",
     "test_embedded.py",
+    "test_guides.py",
+    "test_commands.py",
     "test_pythons.py",
     "test_make_gpu.py",
     "test_checkpoints.py",
     "test_machines.py",
     "test_deepseek_v4.py",
 )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        """SGLang's tests stay in one worker, since each would start a parent for its engines."""
+
+        def _split_scope(self, nodeid):
+            return "sglang" if "e2e/sglang/" in nodeid else super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getoption("dist") == "loadfile" else None
 
 
 def pytest_collection_modifyitems(config, items):

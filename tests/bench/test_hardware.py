@@ -1,13 +1,14 @@
 """Each measurement at a tiny size. Speeds are not asserted."""
 
-import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from kvtier.errors import UserError
 from kvtier.tools.bench.hardware import directory, limits, remote, rig, server, speeds
+from tests.support.needs import program
 from tests.support.stores import Cluster, Mooncake, Valkey
 
 
@@ -28,8 +29,8 @@ def test_disk(tmp_path):
 
 def test_fio_is_optional(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "_FIO_BYTES", 1 << 23)
-    if shutil.which("fio"):
-        assert limits.fio_speed(tmp_path, 1000) > 0
+    monkeypatch.setenv("PATH", str(Path(program("fio")).parent))
+    assert limits.fio_speed(tmp_path, 1000) > 0
     monkeypatch.setenv("PATH", str(tmp_path))
     assert limits.fio_speed(tmp_path, 1000) is None
 

@@ -151,16 +151,16 @@ class Layer:
         return table[blocks], slice(None), tokens // self.compression
 
     def _bytes(self, state):
-        salted = state[:, None, None] ^ self.salt
+        salted = (state[:, None, None] ^ self.salt).astype(np.uint32)
         if self.view.shape[3] > 256:  # a real model's rows, in far less time
-            return (salted.astype(np.uint32) * self._odd_words).view(np.uint8)
+            return (salted * self._odd_words).view(np.uint8)
         return (salted * self._odd_numbers >> 20).astype(np.uint8)
 
     @functools.cached_property
     def _odd_numbers(self):
         heads, size = self.view.shape[1], self.view.shape[3]
-        return (2 * np.arange(heads * size) + 100_003).reshape(heads, size)
+        return (2 * np.arange(heads * size, dtype=np.uint32) + 100_003).reshape(heads, size)
 
     @functools.cached_property
     def _odd_words(self):
-        return self._odd_numbers[:, ::4].astype(np.uint32)
+        return self._odd_numbers[:, ::4].copy()

@@ -317,9 +317,10 @@ def _parts(data):
 
 
 def _within(ranges, address, size):
-    return any(
-        start <= address and address + size <= start + n for start, n in list(ranges.items())
-    )
+    for start, n in ranges.copy().items():  # every copy asks, and any() is slower
+        if start <= address and address + size <= start + n:
+            return True
+    return False
 
 
 def _words(address, count):
