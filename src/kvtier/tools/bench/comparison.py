@@ -164,13 +164,8 @@ def finish(
         cached = sum(request.cached_tokens or 0 for request in told)
         if told:
             sources = {"cached": cached, "computed": sum(r.prompt_tokens for r in told) - cached}
-    return Run(
-        system.name,
-        client.case,
-        [*figures, failed_requests(client.requests)],
-        client.requests,
-        sources,
-    )
+    figures = [*figures, failed_requests(client.requests)]
+    return Run(system.name, client.case, figures, client.requests, sources)
 
 
 def _cause(error: Exception, system: System) -> Exception:

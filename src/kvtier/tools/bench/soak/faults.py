@@ -63,8 +63,8 @@ class Faults:
 
     def clear_node(self) -> None:
         """As if it were a new one, which has all from the remote."""
-        self._server.clear("disk")
-        self._server.clear("ram")
+        self._insist(lambda: self._server.clear("disk"))
+        self.clear_ram()
 
     def damage_files(self) -> None:
         self._damage_some(sorted(self._rig.disk.glob("kvtier/*/*/*")))
@@ -72,15 +72,7 @@ class Faults:
     def erase_tenant(self) -> None:
         """Its traffic goes on, so only entries from before the erasure must be gone."""
         salt, began = self._random.choice(self._rig.salts), time.time()
-
-        def is_erased() -> bool:
-            try:
-                self._server.post("/clear", {"tenant": salt})
-            except HTTPError:  # a tier is still away, and the server asks for another try
-                return False
-            return True
-
-        wait_until(is_erased, f"an erasure to succeed: see {self._server.log}")
+        self._insist(lambda: self._server.post("/clear", {"tenant": salt}))
         for path in self._remote_files(f"*.{tenant_id(salt).hex()}"):
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < began - _CLOCK_SECONDS:
@@ -104,6 +96,18 @@ class Faults:
         """As a mount that hangs does, this stops the server's child in the midst of its I/O."""
         self._freeze([pid for pid in self._server.pids() if pid != self._server.pid])
 
+    def _insist(self, clear: Callable[[], None]) -> None:
+        """While a tier is still away, the server asks for another try."""
+
+        def is_cleared() -> bool:
+            try:
+                clear()
+            except HTTPError:
+                return False
+            return True
+
+        wait_until(is_cleared, f"a clear to succeed: see {self._server.log}")
+
     def _remote_files(self, pattern: str) -> list[Path]:
         link = self._rig.remote_link
         return sorted(link.glob(f"kvtier-v*/*/{pattern}")) if link else []
@@ -113,12 +117,10 @@ class Faults:
 
     def _freeze(self, pids: list[int]) -> None:
         try:
-            for pid in pids:
-                os.kill(pid, signal.SIGSTOP)
+            _signal(pids, signal.SIGSTOP)
             self._pause()
         finally:
-            for pid in pids:
-                os.kill(pid, signal.SIGCONT)
+            _signal(pids, signal.SIGCONT)
 
     def _damage_some(self, files: list[Path]) -> None:
         for path in self._random.sample(files, int(len(files) * _DAMAGED_SHARE)):
@@ -141,6 +143,12 @@ class Faults:
 
 def _name(fault: Callable[[], None]) -> str:
     return fault.__name__.replace("_", " ")
+
+
+def _signal(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):  # the server may replace its child
+            os.kill(pid, number)
 
 
 def _point(link: Path, target: Path) -> None:
