@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import sys
@@ -66,6 +67,7 @@ def _spread(cases, most, whole):
 
 def pytest_collection_finish():
     gc.freeze()  # what is imported by now stays, and no collection need go over it again
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
 @pytest.fixture(scope="session")
