@@ -17,8 +17,7 @@ from tests.support import network
 
 PRELOADED = ["vllm.entrypoints.cli.serve", "vllm.v1.worker.cpu_worker"]
 PRELOADED += ["vllm.entrypoints.serve.profile.api_router", "vllm.v1.engine.async_llm"]
-# Of kvtier, only the copy that numba compiles. Each engine imports the rest for itself.
-PRELOADED += ["kvtier.engine.copiers.streaming"]
+# Nothing of kvtier: with numba imported, a worker of vLLM fails in its search for kernels.
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 

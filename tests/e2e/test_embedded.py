@@ -22,6 +22,17 @@ from tests.support.serving import (
 TOKENS = prompt()
 SPECULATION = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
 SPECULATION |= {"prompt_lookup_min": 1}
+OFFLOADING = """
+kv-offloading-size: 0.25
+kv-transfer-config:
+  kv_connector: OffloadingConnector
+  kv_role: kv_both
+  kv_connector_extra_config:
+    spec_name: TieringOffloadingSpec
+    secondary_tiers:
+      - type: fs
+        root_dir: {folder}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +56,9 @@ def kvbm_engine(server, folder, *flags):
     return Engine(folder / "model", *flags, connector=connector, env=env, log=folder / "kvbm.log")
 
 
-def run_engine(server, folder, programs, *flags):
+def run_engine(server, folder, programs, ours, *flags):
     engine = Engine(folder / "model", *TINY_FLAGS, *flags, log=folder / "run.log")
-    ours = ["--ram", "200MB", "--disk", str(folder), "--http-port", port_of(server)]
-    ours += ["--prefill-speed", str(TINY_SPEED)]
+    ours = [*ours, "--http-port", port_of(server), "--prefill-speed", str(TINY_SPEED)]
     serve = [str(programs / "vllm"), *engine.command[1:]]
     engine.command = [str(programs / "kvtier"), "run", *ours, "--", *serve]
     return engine
@@ -75,7 +85,8 @@ def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder, release
     wait_until_gone(server)
 
     from_wheel = release.install("wheel", "vllm")
-    with run_engine(server, folder, from_wheel, "--dtype", "bfloat16") as engine:
+    tiers = ["--ram", "200MB", "--disk", str(folder)]
+    with run_engine(server, folder, from_wheel, tiers, "--dtype", "bfloat16") as engine:
         cold = ask(engine, TOKENS)
         settle(server, engine)
         warm = ask(engine, TOKENS)
@@ -83,7 +94,10 @@ def test_kv_is_reused_only_by_the_same_weights_and_dtype(server, folder, release
     wait_until_gone(server)
 
     tiny_model(folder / "model", seed=1)
-    with run_engine(server, folder, release.install("git", "vllm")) as engine:
+    (config := folder / "vllm.yaml").write_text(OFFLOADING.format(folder=folder))
+    from_git = release.install("git", "vllm")
+    with run_engine(server, folder, from_git, [], "--config", str(config)) as engine:
+        assert server.status()["tiers"]["ram"]["capacity_bytes"] == 2**28
         assert server.status()["tiers"]["disk"]["chunks"]
         assert ask(engine, TOKENS).cached == 0
         settle(server, engine)

@@ -5,8 +5,12 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from kvtier.tools.harness.server import CacheServer
+from tests.e2e.forked import ForkedEngine
 from tests.e2e.models import DEEPSEEK, GEMMA, QWEN
 from tests.support.serving import (
+    TINY_FLAGS,
+    TINY_SPEED,
     ask,
     check_fan_out,
     check_handoff_against_decoding,
@@ -16,6 +20,7 @@ from tests.support.serving import (
     settle,
     sources,
     stories,
+    tiny_model,
 )
 
 
@@ -87,9 +92,24 @@ def test_tensor_parallel_ranks(serve, server):
         check_restores(server, engine)
 
 
-def test_data_parallel_ranks_share_their_kv(serve, server):
-    with serve({}, "--data-parallel-size", "2", "--api-server-count", "1") as engine:
+def test_data_parallel_ranks_share_a_server_that_other_caches_names_have_sized(folder):
+    server = CacheServer(socket=folder / "unused", log=folder / "unused")  # only for its address
+    text = f"local_disk: file://{folder}/theirs/\nmax_local_disk_size: 0.5\nlocal_cpu: true"
+    (file := folder / "lmcache.yaml").write_text(text)
+    keys = {"http_port": server.url.rpartition(":")[2], "prefill_speed": TINY_SPEED}
+    ours = {"kv_connector": "KVTierConnector", "kv_role": "kv_both"}
+    multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    multi["kv_connector_extra_config"] = {
+        "connectors": [ours | {"kv_connector_extra_config": keys}]
+    }
+    flags = ["--data-parallel-size", "2", "--api-server-count", "1", "--kv-offloading-size", ".125"]
+    env, log = {"LMCACHE_CONFIG_FILE": str(file)}, folder / "replicas.log"
+    model = tiny_model(folder / "replicas")
+    with ForkedEngine(model, *TINY_FLAGS, *flags, connector=multi, env=env, log=log) as engine:
         server.wait_for_engines(2)
+        tiers = server.status()["tiers"]
+        assert (tiers["ram"]["capacity_bytes"], tiers["disk"]["capacity_bytes"]) == (2**28, 2**30)
+        assert log.read_text().count("has no effect: RAM is always a tier") == 1
         tokens, replies = prompt(), []
         for rank in (0, 1):
             replies.append(ask(engine, tokens, headers={"X-data-parallel-rank": str(rank)}))

@@ -45,7 +45,8 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.SCHEDULER and not self._embedded:
             _log_settings(self._settings)
         if role == KVConnectorRole.SCHEDULER:
-            for notice in found.notes + unapplied_limits(self._settings):
+            is_first = not vllm_config.parallel_config.data_parallel_rank_local
+            for notice in (found.notes if is_first else []) + unapplied_limits(self._settings):
                 log.warning("kvtier: %s", notice)
 
     def shutdown(self) -> None:
