@@ -24,6 +24,7 @@ UNITS = {
     "file": ", read from that file",
 }
 PARTS = {"disk.sharing": "a shared directory, as a `file://` `remote`, if `true` or `REMOTE`"}
+PARTS["disk.backend"] = "no disk, if it is `cpu`"
 
 
 def spelled(place, name):

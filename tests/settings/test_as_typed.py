@@ -56,6 +56,8 @@ def test_a_value_is_read_as_a_key_and_as_a_variable(name, text, value):
         ("disk", "$SCRATCH/kv", "nothing has expanded"),
         ("socket", "tcp://localhost:5555", "not a URL"),
         ("disk_bandwidth", "10Gbps", "b may mean bits"),
+        ("disk_bandwidth", "10gbps", "b may mean bits"),
+        ("disk", "/mnt/$USER/kv", "nothing has expanded"),
         ("disk_bandwidth", "2GB/", "not a time"),
         ("disk_bandwidth", "2GB/0s", "not a rate"),
         ("disk_write_budget", "2TB/month", "not a time"),

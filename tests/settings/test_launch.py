@@ -40,6 +40,8 @@ def launch(line, flags=None, start="vllm serve m"):
         ),
         (config("KVTierConnector", cpu_bytes_to_use=32.0 * GIB), []),
         (config("KVTierConnector", cpu_bytes_to_use_per_rank=4 * GIB) + " -tp 8", []),
+        ("""--kv-transfer-config '{"kv_connector_extra_config": {"cpu_bytes_to_use": 32G}}'""", []),
+        (config("KVTierConnector", cpu_bytes_to_use_per_rank=32 * GIB, cpu_bytes_to_use=GIB), []),
         ("--kv-transfer-config.kv_connector_extra_config.cpu_bytes_to_use 32G", []),
     ],
 )
@@ -81,6 +83,7 @@ def test_lmcache_as_vllms_back_end_means_its_server():
             },
             {"disk": ("/a",), "remote": "s3://b/kv?endpoint=http://h:9000"},
         ),
+        ({"kv_offload_backend": "cpu", "disk_path": "/a", "disk_capacity_bytes": GIB}, {}),
         ({"spec_name": "FSOffloadingSpec", "root_dir": "/a"}, {"disk": ("/a",)}),
         (
             {"disk_path": "/a", "disk_capacity_bytes": GIB, "use_page_cache": True},
@@ -124,11 +127,18 @@ def test_a_size_for_each_rank_counts_those_on_this_node(monkeypatch, line, ranks
     assert "LMCACHE_MAX_LOCAL_CPU_SIZE" not in planned.environ
 
 
-def test_a_cache_that_stays_beside_kvtier_keeps_its_variables(monkeypatch):
-    monkeypatch.setenv("LMCACHE_MAX_LOCAL_CPU_SIZE", "1")
-    planned = launch(config("LMCacheConnectorV1"))
-    assert connectors_in(planned.arguments) == ["LMCacheConnectorV1", "KVTierConnector"]
-    assert planned.set_up.settings == Settings() and "LMCACHE_MAX_LOCAL_CPU_SIZE" in planned.environ
+@pytest.mark.parametrize(
+    ("name", "variable"),
+    [
+        ("LMCacheConnectorV1Dynamic", "LMCACHE_MAX_LOCAL_CPU_SIZE"),
+        ("DynamoConnector", "DYN_KVBM_CPU_CACHE_GB"),
+    ],
+)
+def test_a_cache_that_stays_beside_kvtier_keeps_its_variables(monkeypatch, name, variable):
+    monkeypatch.setenv(variable, "1")
+    planned = launch(config(name))
+    assert connectors_in(planned.arguments) == [name, "KVTierConnector"]
+    assert planned.set_up.settings == Settings() and variable in planned.environ
     assert "name KVTierConnector instead" in planned.set_up.notes[0]
 
 
@@ -170,7 +180,7 @@ def test_what_was_understood_has_each_source_and_no_secret(monkeypatch):
         "set   disk = none, by default",
         "set   remote = 'redis://USER:PASSWORD@h:1?password=SECRET', from LMCACHE_REMOTE_URL",
         "set   http_token = TOKEN, from LMCACHE_API_KEY",
-        "note  --kv-offloading-size is 2GiB for each engine: with 1 on this node, ram is 2GiB",
+        "note  --kv-offloading-size is 2GiB for each engine: with 1 on this node, that makes 2GiB",
         "same  kvtier run --ram 2GiB --remote 'redis://USER:PASSWORD@h:1?password=SECRET' "
         "--http-token TOKEN -- vllm serve m --api-key '(set)'",
     ]

@@ -65,7 +65,7 @@ def test_the_commonest_file_gives_its_tiers_for_the_node(from_file, encoding, ne
     assert found.settings == MEANT
     assert found.origins["disk"].startswith("local_disk in '/")
     said = [note.partition(".yaml' ")[2] for note in found.notes]
-    assert said[1] == "is 40GiB for each rank: with 8 on this node, ram is 320GiB"
+    assert said[1] == "is 40GiB for each rank: with 8 on this node, that makes 320GiB"
     assert [line.startswith("has no effect") for line in said] == [True, False, False, True]
 
 
@@ -80,7 +80,8 @@ def test_every_key_is_a_variable_and_a_connectors_key_too():
 
 
 def test_a_variable_replaces_the_files_key(from_file):
-    found = from_file("enable_pd: true\nchunk_size: 64", LMCACHE_ENABLE_PD="False")
+    text = "enable_pd: true\nchunk_size: 64\nlocal_disk: /a"
+    found = from_file(text, LMCACHE_ENABLE_PD="False", LMCACHE_LOCAL_DISK="")
     assert found.settings == Settings(chunk_size=64)
 
 
@@ -89,12 +90,14 @@ def test_a_variable_replaces_the_files_key(from_file):
     [
         ("", {}, "is empty"),
         ("local_disk: null\nremote_url:\nextra_config: null", {}, ""),
-        ("local_disk: /a, file:///b", {"disk": ("/a", "/b")}, ""),
+        ("local_disk: /a, file:///b", {"disk": ("/a", "/b")}, "has no size"),
+        ("local_disk: file://a", {"disk": (os.path.abspath("a"),)}, "half of the free space"),
+        ("extra_config: {password:sesame}", {}, "password:... of"),
         ("local_disk: /a\nmax_local_disk_size: 0", {}, "is 0"),
         ("max_local_disk_size: 5", {}, "no directory is named"),
         ("max_local_cpu_size: 0", {}, "at its default"),
         ("max_local_cpu_size: .5", {"ram": 4 * GIB}, "512MiB for each rank"),
-        ("Max-Local-CPU-Size: 1GB", {"ram": 8 * 10**9}, "ram is 8GB"),
+        ("Max-Local-CPU-Size: 1GB", {"ram": 8 * 10**9}, "that makes 8GB"),
         ("max_local_cpu_sise: 5", {}, "Did you mean max_local_cpu_size?"),
         (
             "cache_policy: LRU\nlmcache_instance_id: 7",
@@ -103,7 +106,7 @@ def test_a_variable_replaces_the_files_key(from_file):
         ),
         ("cache_policy: LFU", {}, "own policy"),
         ("extra_config: {use_odirect: false}", {"disk_direct": False}, ""),
-        ("extra_config: {s3_region: x}", {}, "no store that needs it"),
+        ("extra_config: {s3_region: x}", {}, "no remote store needs it"),
         ('"a\\nb": 1', {}, "a\\nb in "),
     ],
 )
@@ -118,6 +121,7 @@ def test_a_file_gives_what_lmcache_would_do(from_file, text, expected, note):
     [
         ("rediss://u:p@h:1/2", {}, "rediss://u:p@h:1/2"),
         ("redis-cluster://a:1,redis-cluster://b:1", {}, "redis://a:1"),
+        ("valkey://h:1/0", {"valkey_database": 2}, "valkey://h:1/2"),
         ("resp://h:1", {"username": "u", "password": "p@/"}, "redis://u:p%40%2F@h:1"),
         ("valkey://h:1", {"tls_enable": True, "valkey_database": 3}, "valkeys://h:1/3"),
         ("s3://my.kv.s3.us-east-1.amazonaws.com", {"s3_region": "r"}, "s3://my.kv?region=r"),
@@ -142,7 +146,7 @@ def test_what_each_rank_lent_to_mooncake_the_node_lends(from_file):
 
 def test_a_shared_directory_needs_only_a_size(from_file):
     text = "remote_url: fs://host:0/mnt/kv"
-    with pytest.raises(UserError, match=r"--remote-size \(see remote_url in"):
+    with pytest.raises(UserError, match=r"KVTIER_REMOTE_SIZE \(see remote_url in"):
         from_file(text)
     assert from_file(text, {"remote_size": "1TB"}).settings.remote == "file:///mnt/kv"
 
@@ -153,6 +157,7 @@ def test_a_shared_directory_needs_only_a_size(from_file):
         ("remote_url: lm://u:sesame@h:65432", "lm:// as remote_url in .* use Mooncake, Valkey"),
         ("remote_url: u:sesame@h", "^remote_url in .* is not supported"),
         ("enable_blending: true\ngds_path: /a", "(?s)enable_blending .* prefixes.*\ngds_path"),
+        ("remote_url: s3://127.0.0.1:9000/kv", "needs s3://BUCKET.HOST"),
         ("enable_pd: True", "docs/prefill-decode.md"),
         ("extra_config: {aws_secret_access_key: sesame}", "AWS_SECRET_ACCESS_KEY"),
         ("max_local_cpu_size: 1,5", "max_local_cpu_size in .* without a comma"),
@@ -174,9 +179,30 @@ def test_our_own_setting_wins_and_both_are_named(from_file):
     found = from_file(text, {"remote": "valkey://h", "chunk_size": "64"}, KVTIER_RAM="1GB")
     assert found.settings == Settings(ram=10**9, remote="valkey://h", chunk_size=64)
     assert [note.partition(" in '")[0] for note in found.notes[1:]] == [
-        "remote is set twice: --remote wins over lm:// as remote_url",
+        "remote is set twice: --remote wins over remote_url",
         "ram is set twice: KVTIER_RAM wins over max_local_cpu_size",
     ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"socket": "/s"}, {"lmcache.mp.host": "tcp://elsewhere"}),
+        ({"socket": "/s"}, {"lmcache.mp.server_urls": "tcp://a:1,tcp://b:1"}),
+        ({"disk": ("/d",), "disk_size": GIB}, {"lmcache.local_disk": "s3://a"}),
+        ({"remote": "redis://h"}, {"lmcache.remote_url": "fs://h:0/a,/b"}),
+        ({"remote": "redis://h"}, {"lmcache.extra_config": {"global_segment_size": GIB}}),
+    ],
+)
+def test_what_ours_replaces_need_not_make_sense(ours, theirs):
+    found = set_up(keys=ours | theirs, environ={})
+    assert found.settings == Settings(**ours) and "is set twice" in found.notes[-1]
+
+
+def test_mooncakes_own_file_counts(from_file, tmp_path):
+    (path := tmp_path / "mooncake.json").write_text('{"master_server_address": "m:2"}')
+    found = from_file("remote_url: mooncakestore://h:1", MOONCAKE_CONFIG_PATH=str(path))
+    assert found.settings.remote == "mooncake://m:2"
 
 
 def test_a_command_that_only_asks_is_not_stopped_by_lmcaches_file():
@@ -198,7 +224,7 @@ def test_a_real_server_command_line(server, tmp_path, caplog):
         http_token="sesame",
         chunk_size=512,
     )
-    assert caplog.text.count("has no effect") == len(caplog.records) == idle.count("--")
+    assert caplog.text.count("has no effect") == idle.count("--")
 
 
 @pytest.mark.parametrize(
@@ -219,6 +245,10 @@ def test_a_real_server_command_line(server, tmp_path, caplog):
         (
             adapters(FS | {"shared": True, "max_capacity_gb": 1}),
             {"remote": "file:///mnt/cache", "remote_size": GIB},
+        ),
+        (
+            adapters({"type": "fs", "base_path": "a/b", "shared": True}) + " --remote-size 1GiB",
+            {"remote": f"file://{os.path.abspath('a/b')}", "remote_size": GIB},
         ),
         (
             adapters({"type": "valkey", "startup_nodes": "a:1,b:1", "ttl_seconds": 60}),

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from kvtier.cli.flags import Flags, with_settings
-from kvtier.settings import set_up
+from kvtier.settings import FIELD_TYPES, set_up
 from kvtier.tools.launch import plan_launch
 
 
@@ -21,7 +21,9 @@ def doctor(
 
     launch = plan_launch(flags, command) if command else None
     found = launch.set_up if launch else set_up(flags)
-    print(*understood.lines(found, launch), "", sep="\n", flush=True)
+    # Engines that name no server join one that is started as LMCache's is.
+    serve = "server" if flags.keys() - {*FIELD_TYPES, "config"} else "serve"
+    print(*understood.lines(found, launch, serve), "", sep="\n", flush=True)
     failed = False
     for subject, finding in examine(found.settings, launch.arguments if launch else []):
         print(f"{finding.level:4}  {subject:10}  {finding.text}", flush=True)

@@ -22,11 +22,15 @@ PRIVATE_PREFIX = "private-"  # of the sockets that kvtier names itself
 _GREETING_SECONDS = 5.0
 
 
+def with_default_server(settings: Settings) -> Settings:
+    """With the socket of a running `kvtier server`, if LMCache's connector would have joined it."""
+    path = default_server.socket_for(settings)
+    return msgspec.structs.replace(settings, socket=path) if path and is_served(path) else settings
+
+
 def with_socket(settings: Settings, launch: str) -> Settings:
     """Name the private server. Launches with the same disk share it, as they must."""
-    default = default_server.socket_for(settings)
-    if default and is_served(default):
-        return msgspec.structs.replace(settings, socket=default)
+    settings = with_default_server(settings)
     if settings.socket is not None:
         return settings
     name = hashlib.sha256(os.fsencode(":".join(settings.disk) or launch)).hexdigest()[:16]

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -93,15 +93,24 @@ def _merge(given: list[Given], notes: list[str]) -> SetUp:
     values: dict[str, Any] = {}
     winners: dict[str, Given] = {}
     # The disks go first, because their size may be a percentage.
-    for each in sorted(given, key=lambda each: (each.name != "disk", each.source)):
-        value, loser = convert(each, values.get("disk", ())), winners.get(each.name)
-        is_conflict = loser and not (loser.source.is_ours and each.source.is_ours)
-        if loser and is_conflict and value != values[each.name]:
-            notes.append(conflict(each.name, each.origin, loser.origin))
-        values[each.name], winners[each.name] = value, each
+    for each in sorted(given, key=lambda each: (each.name != "disk", -each.source)):
+        winner, disks = winners.setdefault(each.name, each), values.get("disk", ())
+        if winner is each:
+            values[each.name] = convert(each, disks)
+        elif winner.source.is_ours and each.source.is_ours:
+            convert(each, disks)  # a mistake is reported even where it is overridden
+        elif not _agrees(each, values[each.name], disks):
+            notes.append(conflict(each.name, winner.origin, each.origin))
     if len(os.fsencode(values.get("socket") or "")) > _SOCKET_PATH_LIMIT:
         raise UserError(f"The socket path is over {_SOCKET_PATH_LIMIT} bytes: choose a shorter one")
     return SetUp(Settings(**values), {name: each.origin for name, each in winners.items()}, notes)
+
+
+def _agrees(given: Given, value: Any, disks: Sequence[str]) -> bool:
+    try:
+        return bool(convert(given, disks) == value)
+    except UserError:
+        return False
 
 
 def _check(settings: Settings, origins: Mapping[str, str]) -> None:

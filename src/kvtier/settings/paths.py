@@ -29,7 +29,7 @@ def parse_path(text: str) -> str:
         raise UserError(f"this locale cannot spell {path!a}: set LC_ALL=C.UTF-8") from None
     if not path or os.path.lexists(text):
         path = text
-    elif re.match(r"\$\w|.*\$\{", path):
+    elif re.search(r"(^|/)\$\w|\$\{", path):
         raise UserError(f"{path!r} has a variable that nothing has expanded: write the path out")
     return os.path.abspath(os.path.expanduser(path))
 

@@ -39,7 +39,9 @@ def check_remote(settings: Settings) -> None:
     if scheme == "file":
         remote_directory(url)
         if not settings.remote_size:
-            raise UserError("A file:// remote would grow for ever: give it a --remote-size")
+            raise UserError(
+                "A file:// remote would grow for ever: set --remote-size or KVTIER_REMOTE_SIZE"
+            )
     elif url.startswith("/"):
         raise UserError("For a shared directory, write the remote as a URL, like file:///mnt/kv")
     elif url and not _names_a_server(url):

@@ -37,6 +37,8 @@ def parse_size(text: str) -> int:
 
 def parse_rate(text: str, seconds: int) -> int:
     """Bytes in that many seconds, of `2GB/s`, `500MBps`, `2TB per day` or a bare `2TB`."""
+    if "bps" in text or "bit" in text:
+        raise UserError(f"{text[:40]!r} is ambiguous: b may mean bits. Write bytes, like 2GB/s")
     size, *period = re.split(r"/|\bper\b", re.sub(r"(?i)(?<=b)ps\s*$", "/s", text), maxsplit=1)
     if not period:
         return parse_size(size)

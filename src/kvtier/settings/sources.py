@@ -63,7 +63,8 @@ def named(values: Mapping[Any, Any], origin: str, source: Source) -> list[Given]
     """`origin` has {} where a key goes."""
     found: dict[str, Given] = {}
     for key, value in values.items():
-        name, shown = canonical(key), str(key)[:80]
+        # Without a space after its colon, YAML makes a value, such as a password, part of the key.
+        name, shown = canonical(key), re.sub(r"(?s):.*", ":...", str(key))[:80]
         given = Given(name, value, origin.replace("{}", shown, 1), source)
         if name in found:
             raise UserError(f"{found[name].origin} is given again as {shown}: keep one")

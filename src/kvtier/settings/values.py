@@ -24,8 +24,8 @@ from kvtier.settings.shares import parse_share
 from kvtier.settings.sizes import parse_rate, parse_size
 
 _RATE_SECONDS = {"disk_bandwidth": 1, "disk_write_budget": 86_400}
-_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True)
-_SWITCH |= dict.fromkeys(("false", "no", "off", "0"), False)
+_SWITCH = dict.fromkeys(("true", "yes", "y", "on", "1"), True)
+_SWITCH |= dict.fromkeys(("false", "no", "n", "off", "0"), False)
 
 
 def convert(given: Given, disks: Sequence[str] = ()) -> Any:
@@ -84,7 +84,7 @@ def _size(name: str, text: str, disks: Sequence[str]) -> int:
 def _text(name: str, text: str) -> Any:
     if name in ("socket", "record"):
         return parse_path(text)
-    if name in SWITCH_FIELDS:
+    if name in SWITCH_FIELDS and text.lower() != "null":
         return parse_switch(text)
     if name in TIME_FIELDS and text.strip()[-1:].isalpha():
         return parse_duration(text)

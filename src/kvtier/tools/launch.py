@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kvtier.engine.autostart import with_default_server
 from kvtier.settings import SetUp, set_up
 from kvtier.settings.foreign import places
-from kvtier.settings.foreign.table import OTHER_CONNECTORS
 from kvtier.tools import sglang_command, vllm_command
 
 
@@ -24,12 +24,12 @@ def plan_launch(flags: Mapping[str, Any], command: Sequence[str]) -> Launch:
     if sglang_command.starts_sglang(command):
         arguments = sglang_command.wired(command)
         keys, topology = sglang_command.settings_in(arguments), sglang_command.topology_of(command)
-        found = set_up(flags, keys, topology=topology)
+        found = _joining(set_up(flags, keys, topology=topology))
         return Launch(found, arguments, places.without_foreign(os.environ), list(command))
     arguments = vllm_command.wired(command)
     keys, topology = vllm_command.settings_in(arguments), vllm_command.topology_of(command)
-    others = [name for name in vllm_command.connectors_in(arguments) if name in OTHER_CONNECTORS]
-    found = set_up(flags, keys, places.environ_beside(others, os.environ), topology)
+    others = list(filter(places.is_another_cache, vllm_command.connectors_in(arguments)))
+    found = _joining(set_up(flags, keys, places.environ_beside(others, os.environ), topology))
     for name in others:
         found.notes.append(
             f"{name} runs beside kvtier, with tiers of its own. To have kvtier take its place and "
@@ -39,3 +39,10 @@ def plan_launch(flags: Mapping[str, Any], command: Sequence[str]) -> Launch:
     environ = dict(os.environ) if others else places.without_foreign(os.environ)
     native = vllm_command.unwired(arguments)
     return Launch(found, vllm_command.with_settings(arguments, ours), environ, native)
+
+
+def _joining(found: SetUp) -> SetUp:
+    settings = with_default_server(found.settings)
+    if settings != found.settings:
+        found.origins["socket"] = "the `kvtier server` that is running"
+    return found._replace(settings=settings)

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from kvtier.errors import UserError
 from kvtier.settings import Topology
-from kvtier.settings.foreign.table import OTHER_CONNECTORS
+from kvtier.settings.foreign.places import is_another_cache
 from kvtier.settings.given import canonical
+from kvtier.settings.sizes import parse_size
 from kvtier.tools.engine_flags import (
     CONNECTOR_FLAG,
     config_file_with,
@@ -25,6 +27,8 @@ Config = dict[str, Any]
 _OURS = {"kv_connector": CONNECTOR, "kv_connector_module_path": "kvtier.vllm"}
 _KEYS = "kv_connector_extra_config"
 _SIZE_FLAG, _BACKEND_FLAG = "--kv-offloading-size", "--kv-offloading-backend"
+# vLLM lets JSON have 80g, in powers of 1,000, and 80G, of 1,024. Strings are passed over.
+_SUFFIXED = re.compile(r'"(?:\\.|[^"\\])*"|\b(?P<number>[0-9]+(?:\.[0-9]+)?)[kmgtKMGT]\b')
 
 
 def wired(command: Sequence[str]) -> list[str]:
@@ -33,12 +37,14 @@ def wired(command: Sequence[str]) -> list[str]:
     rest, config = _take_config(command)
     named = config.get("kv_connector")
     # With that flag, vLLM would not use the connector that is named either.
-    if named in (None, CONNECTOR) or (offloading and named in OTHER_CONNECTORS):
+    if named in (None, CONNECTOR) or (offloading and is_another_cache(named)):
         config = {"kv_role": "kv_both"} | config | _OURS
     else:
         config = _with_ours(config)
+    ours = _ours_in(config)
+    if "kv_connector_module_path" in ours:  # it may still be another cache's
+        ours |= _OURS
     if offloading:
-        ours = _ours_in(config)
         ours[_KEYS] = _keys_of(ours) | offloading
     if config_file_with(rest, _SIZE_FLAG):
         rest += [_SIZE_FLAG, "None"]  # or vLLM would offload in our place
@@ -164,14 +170,22 @@ def _config_in_file(command: Sequence[str]) -> Config:
 
 def _parsed(text: str, keys: list[str]) -> Config:
     try:
-        parsed = json.loads(text)
-    except ValueError:
+        parsed = json.loads(text if keys else _SUFFIXED.sub(_expanded, text))
+    except ValueError as error:
+        if not keys:  # the text is not shown, as it may have a password
+            raise UserError(f"{CONNECTOR_FLAG} must be a JSON object in quotes: {error}") from None
         parsed = text
     for key in reversed(keys):
         parsed = {key: parsed}
     if not isinstance(parsed, dict):
-        raise UserError(f"{CONNECTOR_FLAG} must be a JSON object in quotes, not {text[:80]!r}")
+        raise UserError(f"{CONNECTOR_FLAG} must be a JSON object in quotes")
     return parsed
+
+
+def _expanded(match: re.Match[str]) -> str:
+    if not match["number"]:
+        return match[0]
+    return str(parse_size(match[0] + ("iB" if match[0].isupper() else "b")))
 
 
 def _merged(old: Any, new: Any) -> Any:

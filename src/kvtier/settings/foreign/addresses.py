@@ -40,7 +40,7 @@ def remote(kind: str, scheme: str, rest: str, parts: dict[str, Any]) -> str:
     if kind == "s3://":
         return _s3(rest, parts)
     if kind == "mooncake://":
-        address = parts.pop("address", rest).rstrip("/")
+        address = str(parts.pop("address", rest)).rstrip("/")
         return f"mooncake://{address}{_options(parts, 'protocol', 'device')}"
     if "," in rest:
         raise UserError("kvtier shares one directory: keep one")
@@ -55,7 +55,7 @@ def _redis(scheme: str, rest: str, parts: dict[str, Any]) -> str:
     if not login and parts.keys() & {"user", "password"}:
         login = ":".join(quote(str(parts.pop(name, "")), safe="") for name in ("user", "password"))
     if "database" in parts:
-        address = f"{address.rstrip('/')}/{parts.pop('database')}"
+        address = f"{address.partition('/')[0]}/{parts.pop('database')}"
     is_encrypted = parse_switch(parts.pop("tls", False)) or scheme == "rediss"
     start = ("valkey" if scheme == "valkey" else "redis") + ("s" if is_encrypted else "")
     return f"{start}://{login and f'{login}@'}{address}{_options(parts, 'prefix')}"
@@ -63,10 +63,15 @@ def _redis(scheme: str, rest: str, parts: dict[str, Any]) -> str:
 
 def _s3(rest: str, parts: dict[str, Any]) -> str:
     if "bucket" in parts:  # vLLM's
-        bucket, host = parts.pop("bucket"), parts.pop("endpoint", "")
+        bucket, host = parts.pop("bucket"), str(parts.pop("endpoint", ""))
         transport = parts.pop("transport", "http")
     else:  # LMCache has the bucket in the host's name
         name = (rest or str(parts.pop("address", ""))).removeprefix("s3://").rstrip("/")
+        if "/" in name or re.fullmatch(r"[0-9.:]+|\[.*|[^.]*:.*", name):
+            raise UserError(
+                "LMCache needs s3://BUCKET.HOST. For any other, set kvtier's own remote to "
+                "s3://BUCKET/PREFIX?endpoint=URL"
+            )
         on_aws = re.fullmatch(r"(.+)\.(s3[.-].+)", name)  # there, a bucket may have dots
         bucket, host = on_aws.groups() if on_aws else name.partition(".")[::2]
         transport = "https" if parse_switch(parts.pop("tls", True)) else "http"

@@ -1,6 +1,5 @@
 """Finds other caches' names among flags, keys and variables, and in LMCache's file."""
 
-import itertools
 import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,6 +17,7 @@ from kvtier.settings.given import Given, Source, as_flag, canonical
 from kvtier.settings.paths import unquoted
 
 _LMCACHE, _KVBM = "LMCACHE_", "DYN_KVBM_"
+_MOONCAKE_FILE = "MOONCAKE_CONFIG_PATH"
 
 
 def translate(
@@ -37,7 +37,8 @@ def translate(
         to.take(table.KVBM, each)
     for each in _lmcache(draft, environ, in_process):
         to.take(table.LMCACHE, each)
-    for place, each in foreign:
+    # In vLLM, a size for each rank wins over that for the engine.
+    for place, each in sorted(foreign, key=lambda found: found[1].name.endswith("per_rank")):
         if place is not table.LMCACHE:
             to.take(place, each)
     return ours
@@ -48,17 +49,26 @@ def is_foreign_key(key: str, value: Any) -> bool:
 
 
 def without_lmcache(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: text for name, text in environ.items() if not name.startswith(_LMCACHE)}
+    return _without((_LMCACHE,), environ)
 
 
 def without_foreign(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: text for name, text in environ.items() if not name.startswith((_LMCACHE, _KVBM))}
+    return _without((_LMCACHE, _KVBM), environ)
 
 
-def environ_beside(connectors: Iterable[Any], environ: Mapping[str, str]) -> Mapping[str, str]:
-    """Where LMCache itself runs beside kvtier, its variables are its own."""
-    is_beside = any(str(name).startswith("LMCache") for name in connectors)
-    return without_lmcache(environ) if is_beside else environ
+def is_another_cache(connector: object) -> bool:
+    return str(connector).startswith(table.OTHER_CONNECTORS)
+
+
+def environ_beside(connectors: Iterable[object], environ: Mapping[str, str]) -> dict[str, str]:
+    """A cache that runs beside kvtier has its variables to itself."""
+    owners = {"LMCache": _LMCACHE, "Dynamo": _KVBM}
+    taken = tuple(owners[o] for name in connectors for o in owners if str(name).startswith(o))
+    return _without(taken, environ)
+
+
+def _without(prefixes: tuple[str, ...], environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for name, text in environ.items() if not name.startswith(prefixes)}
 
 
 def _place_of(given: Given) -> tuple[Table, Given] | None:
@@ -89,14 +99,24 @@ def _lmcache(draft: Draft, environ: Mapping[str, str], keys: list[Given]) -> Ite
     variables = _variables(_LMCACHE, environ)
     in_file = []
     if file := variables.pop("config_file", None):
-        try:
-            values = read_yaml(file.value)
-        except UserError as error:
-            raise UserError(f"{file.origin}: {error}") from None
+        values = _read(file.origin, file.value)
         if not values:
             draft.no_effect(file.origin, f"{file.value!r} is empty")
         in_file = sources.named(values, f"{{}} in {file.value!r}", Source.FOREIGN)
-    return {each.name: each for each in itertools.chain(in_file, variables.values(), keys)}.values()
+    # An empty variable takes the file's key back.
+    in_file = [each for each in in_file if environ.get(_LMCACHE + each.name.upper()) != ""]
+    found = {each.name: each for each in [*in_file, *variables.values(), *keys]}
+    yield from found.values()
+    is_mooncake = "remote_url" in found and str(found["remote_url"].value).startswith("mooncake")
+    if is_mooncake and (path := environ.get(_MOONCAKE_FILE)):
+        yield Given("extra_config", _read(_MOONCAKE_FILE, path), _MOONCAKE_FILE, Source.FOREIGN)
+
+
+def _read(variable: str, path: str) -> dict[Any, Any]:
+    try:
+        return read_yaml(path)
+    except UserError as error:
+        raise UserError(f"{variable}: {error} (unset it if it is only left over)") from None
 
 
 def _kvbm(environ: Mapping[str, str]) -> Iterable[Given]:

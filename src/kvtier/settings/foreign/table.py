@@ -28,15 +28,8 @@ _NO_DEVICE = Refused("kvtier's pool is ordinary memory: size it with `ram`", "ra
 _ONE_WAY = Refused("kvtier reads and writes every tier: drop it", harmless="readwrite")
 _S3_KEYS = Refused("put S3's keys in `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and drop it")
 
-# Connectors whose keys ours takes, and that would be a second cache beside it.
-OTHER_CONNECTORS = (
-    "LMCacheConnectorV1",
-    "LMCacheConnectorV1Dynamic",
-    "LMCacheMPConnector",
-    "OffloadingConnector",
-    "SimpleCPUOffloadConnector",
-    "DynamoConnector",
-)
+# How the names of connectors begin that would be a second cache beside ours.
+OTHER_CONNECTORS = ("LMCache", "OffloadingConnector", "SimpleCPUOffload", "DynamoConnector")
 
 POLICIES = Table(
     "Eviction policies",
@@ -188,6 +181,7 @@ LMCACHE_CLIENT = Table(
     {
         "lmcache.mp.host": Becomes("socket.host"),
         "lmcache.mp.port": Becomes("socket.port"),
+        "lmcache.mp.l1_size_gb": Becomes("ram", "GiB"),
         "lmcache.mp.server_urls": Becomes("socket.address"),
         "lmcache.mp.autostart": Becomes("autostart"),
         "lmcache.mp.autostart.wait_timeout": Becomes("start_timeout"),
@@ -278,12 +272,13 @@ VLLM_KEYS = Table(
         "secondary_tiers": Holds("tiers", STORE_KEYS),
         "root_dir disk_path": Becomes("disk"),
         "disk_capacity_bytes": Becomes("disk_size", "bytes", "rank"),
+        "kv_offload_backend": Becomes("disk.backend"),
         "use_page_cache": Becomes("disk_direct", "opposite"),
         "eviction_policy": Holds("a choice", POLICIES),
         "num_cpu_blocks": Refused("give the size in bytes, as `ram`", "ram"),
         "spec_module_path cache_policy_module_path fs_backend_module_path": _NO_PLUGINS,
         "access_mode": _ONE_WAY,
-        "spec_name kv_offload_backend fs_backend use_native": NoEffect(
+        "spec_name fs_backend use_native": NoEffect(
             "kvtier has the tiers that the other keys describe"
         ),
         "block_size blocks_per_chunk canonical_layout": NoEffect("`chunk_size` sizes the chunks"),

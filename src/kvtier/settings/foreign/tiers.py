@@ -7,6 +7,7 @@ from kvtier.settings.foreign import table
 from kvtier.settings.foreign.draft import Draft
 from kvtier.settings.foreign.rules import Becomes, Refused
 from kvtier.settings.given import Given, canonical
+from kvtier.settings.paths import parse_path
 
 _ADDED_UP = ("ram", "disk", "disk_size")
 
@@ -16,9 +17,12 @@ def add_tiers(
 ) -> None:
     """Each tier is a list of keys, which `take` translates."""
     together: dict[str, Given] = {}
+    unsized = []
     for keys in tiers:
         tier = Draft()
         _read(tier, origin, keys, take)
+        if "disk" in tier.parts and "disk_size" not in tier.parts:
+            unsized += tier.parts["disk"].value
         draft.notes += tier.notes
         draft.refusals += tier.refusals
         for name, part in tier.parts.items():
@@ -27,6 +31,8 @@ def add_tiers(
             if name in together and name in _ADDED_UP:
                 part = part._replace(value=together[name].value + part.value)
             together[name] = part
+    if unsized and "disk_size" in together:
+        draft.note(f"{unsized[0]!r} has no size, so it shares that of the others in {origin}")
     for part in together.values():
         draft.put(part)
 
@@ -61,7 +67,7 @@ def _place_directory(tier: Draft, size: Given | None, sharing: Given | None) -> 
     disk = tier.parts.pop("disk")
     is_shared = sharing and canonical(sharing.value) in ("true", "remote")
     if is_shared:
-        tier.put(disk._replace(name="remote", value=f"fs://{disk.value}"))
+        tier.put(disk._replace(name="remote", value=f"fs://{parse_path(str(disk.value))}"))
     else:
         tier.put(disk._replace(value=[disk.value]))
     if size and size.value:  # a tier's 0 stands for no limit

@@ -54,7 +54,9 @@ class Translation:
         if rule.unit in ("GiB", "GB", "bytes"):
             value = self._for_the_node(given, _bytes(value, rule.unit), rule.each)
         elif rule.unit == "list" and isinstance(value, str):
-            value = [item.strip() for item in value.split(",") if item.strip()]
+            value = [
+                each.strip().removeprefix("file://") for each in value.split(",") if each.strip()
+            ]
         elif rule.unit == "opposite":
             value = not parse_switch(value)
         elif rule.unit == "file":
@@ -74,7 +76,7 @@ class Translation:
         counted = f"{count:g} on this node" if self._topology else "no engine's command to count by"
         self._draft.note(
             f"{given.origin} is {exact_size(size)} for each {each}: "
-            f"with {counted}, {given.name} is {exact_size(total)}"
+            f"with {counted}, that makes {exact_size(total)}"
         )
         return total
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvtier.printable import printable
+from kvtier.protocol.client import is_served
 from kvtier.settings import FIELD_TYPES, SIZE_FIELDS, Settings, SetUp, remote_scheme
 from kvtier.settings.fields import CONNECTOR_ONLY, SWITCH_FIELDS
 from kvtier.settings.given import as_flag
@@ -16,9 +17,12 @@ from kvtier.tools.redaction import without_secrets
 _DEFAULTS = {"ram": "a quarter of available memory", "disk": "none", "remote": "none"}
 
 
-def lines(found: SetUp, launch: Launch | None) -> Iterator[str]:
+def lines(found: SetUp, launch: Launch | None, serve: str = "serve") -> Iterator[str]:
+    """`serve` is the command for a set-up with no engine."""
     shown = {name: _words(found.settings, name) for name in FIELD_TYPES if name in found.origins}
     defaults = _DEFAULTS | ({"disk_size": "half of the free space"} if found.settings.disk else {})
+    if launch and found.settings.socket and is_served(found.settings.socket):
+        defaults = {}  # the server that it joins has its own
     for name in FIELD_TYPES:
         if name in shown:
             value = shlex.join(shown[name]) or "none"
@@ -29,7 +33,7 @@ def lines(found: SetUp, launch: Launch | None) -> Iterator[str]:
         yield _line("note", note)
     left_out = ("autostart",) if launch else CONNECTOR_ONLY
     flags = [word for name in shown if name not in left_out for word in _flags(name, shown[name])]
-    command = ["kvtier", "serve", *flags]
+    command = ["kvtier", serve, *flags]
     if launch:
         command = ["kvtier", "run", *flags, "--", *without_secrets(launch.native)[0]]
     yield _line("same", shlex.join(command))
