@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,13 @@ from kvtier.tools.bench.text import WORDS
 from kvtier.tools.harness.processes import wait_until
 from tests.guides.pages import DOCS, blocks_of
 from tests.guides.shell import open_shell
-from tests.support.serving import _OPENER, post, prompt, tiny_model
+from tests.support.serving import post, prompt, tiny_model
 
 pytestmark = pytest.mark.e2e
 
 SERVER = blocks_of(DOCS / "guides/node.md")[0].script
 WHOLE_CHUNKS = 768  # of the guides' prompt, which has 1,000 tokens here
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +66,7 @@ def node(joined):
 
 def call(shell, url, body=None, **headers):
     with shell.network.entered():
-        return json.loads(_OPENER.open(url).read() if body is None else post(url, body, headers))
+        return json.loads(DIRECT.open(url).read() if body is None else post(url, body, headers))
 
 
 def status(shell):
@@ -93,6 +95,12 @@ def wait_for_writes(shell):
 
     empty_device(shell)
     wait_until(is_idle, "the writes")
+
+
+def wait_for_store(shell):
+    """A server is ready before its store's client is. An erasure has to reach the store."""
+    shell.run("until curl -sf -X POST localhost:6880/clear?tenant=nobody; do sleep 1; done")
+    wait_until(lambda: status(shell)["tiers"]["remote"]["queues"][0]["up"], "the store")
 
 
 def sources(output):
@@ -177,8 +185,11 @@ def test_fleet(node):
     (node.folder / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
     with node.following("fleet.md") as step:
         sized = step("1. Size it")
-        assert all(word in sized for word in ("ceiling", "session", "kv-aware", "GB read"))
+        rates = dict(re.findall(r"^([\w-]+) +none +([\d.]+)%", sized, re.M))
+        assert float(rates["round-robin"]) < float(rates["session"]) == 77.8  # 28 blocks of 36
+        assert re.search(r"^round-robin +10 GB +77.8%", sized, re.M) and "GB read" in sized
         step("2. Give every node the store")
+        wait_for_store(node)
         assert sources(step("3. Move a conversation")) == [{"computed": 1000}]
     wait_for_writes(node)
     # Another node is a server with another disk, beside an engine with nothing on its device.
@@ -186,6 +197,7 @@ def test_fleet(node):
     node.run("rm -r /mnt/nvme/kv")
     _, server, move, *_ = blocks_of(DOCS / "guides/fleet.md")
     node.run(server.script)
+    wait_for_store(node)
     assert sources(node.run(move.script)) == [{"remote": WHOLE_CHUNKS, "computed": 232}]
 
 
@@ -212,7 +224,7 @@ def test_upgrade(node):
     with node.following("upgrade.md") as step:
         step("1. Note what runs")
         assert "disk_size" in json.loads((node.folder / "before.json").read_text())["settings"]
-        empty_device(node)
+        wait_for_writes(node)
         node.stop("kvtier serve")
         step("3. Restart the server")
         wait_for_engines(node)  # with an empty device, it is as good as restarted
