@@ -22,7 +22,7 @@ _OF_REFUSED = NoEffect("it belongs to a feature that kvtier lacks")
 NO_STORE = Refused("use Mooncake, Valkey, Redis, S3 or a shared directory as `remote`", "remote")
 _NO_GDS = Refused("kvtier reads files through RAM: name a directory as `disk`", "disk")
 _NO_P2P = Refused("nodes share through a store: name one as `remote`", "remote")
-_NO_BLEND = Refused("kvtier reuses only prefixes: drop it", harmless="default")
+_NO_BLEND = Refused("kvtier reuses only prefixes: drop it")
 _NO_PLUGINS = Refused("kvtier loads no plugins: drop it, and use `disk` or `remote`")
 _NO_DEVICE = Refused("kvtier's pool is ordinary memory: size it with `ram`", "ram")
 _ONE_WAY = Refused("kvtier reads and writes every tier: drop it", harmless="readwrite")
@@ -148,7 +148,7 @@ LMCACHE_SERVER = Table(
         "http_host": Becomes("http_host"),
         "http_port prometheus_port": Becomes("http_port"),
         "api_key_file http_api_key_file": Becomes("http_token", "file"),
-        "engine_type": _NO_BLEND,
+        "engine_type": _NO_BLEND._replace(harmless="default"),
         "gds_l1_path": _NO_GDS,
         "l1_devdax_path": _NO_DEVICE,
         "p2p_advertise_url": _NO_P2P,
