@@ -186,3 +186,22 @@ def test_valkey_should_evict_and_be_fast(monkeypatch, tmp_path):
         monkeypatch.setattr(tiers, "_SLOW", 1e15)
         assert levels(tiers.remote(settings)) == ["warn"]
         assert not store.names()
+
+
+def test_it_opens_with_the_set_up_that_it_understood(tmp_path):
+    theirs = ["--l1-size-gb", "0.0625", "--max-workers", "4", "--socket", tmp_path / "s"]
+    code, output = doctor(*theirs, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    understood, findings = (part.splitlines() for part in output.split("\n\n"))
+    assert (code, understood[0]) == (0, "set   ram = 64MiB, from --l1-size-gb")
+    assert understood[-2].startswith("note  '--max-workers' has no effect")
+    assert understood[-1] == f"same  kvtier server --ram 64MiB --socket {tmp_path}/s"
+    assert any(line.startswith("warn  allocator   vLLM takes no connector") for line in findings)
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [("vllm serve m", ["FAIL"]), ("vllm serve m --enable-sleep-mode", []), ("sglang serve m", [])],
+)
+def test_an_allocator_with_which_vllm_takes_no_connector(monkeypatch, command, expected):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:8,expandable_segments:True")
+    assert levels(host.allocator(command.split(), Settings())) == expected

@@ -49,7 +49,8 @@ def ask(tmp_path, monkeypatch):
         (tmp_path / "m").mkdir(exist_ok=True)
         (tmp_path / "m/config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
         result = CliRunner().invoke(app, ["doctor", *line.split(), *more], catch_exceptions=False)
-        lines = [each.split(maxsplit=2) for each in result.output.splitlines() if each[0] != " "]
+        findings = result.output.rpartition("\n\n")[2].splitlines()
+        lines = [each.split(maxsplit=2) for each in findings if each[0] != " "]
         return result.exit_code, [f"{level} {text}" for level, of, text in lines if of == "model"]
 
     monkeypatch.chdir(tmp_path)
