@@ -92,7 +92,6 @@ def test_a_size_means_what_it_does_to_kvtier(size, settings_of):
         ("1,5GB", "without a comma"),
         ("50Gb", "write 50GB"),
         ("-5GB", "not a size"),
-        ("50%", "not a size"),
         ("5e10", "not a size"),
         ("1kB", "too small"),
         ("9000PB", "too large"),
@@ -103,6 +102,19 @@ def test_a_size_that_kvtier_refuses_is_refused(size, advice):
         load_settings({"ram": size}, {})
     with pytest.raises(RefusedError, match=rf"server\.ram .*{advice}"):
         render(server={"ram": size})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"server": {"ram": "50%"}},
+        {"server": DISKS | {"diskSize": "50 %"}},
+        {"remote": {"url": "mooncake://master:50051", "lend": "10%"}},
+    ],
+)
+def test_a_share_is_refused_as_the_pods_memory_could_not_be_told(given):
+    with pytest.raises(RefusedError, match="the chart takes no share"):
+        render(**given)
 
 
 def test_memory_counts_lent_ram_and_the_index(settings_of):

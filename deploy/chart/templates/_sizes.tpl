@@ -1,4 +1,4 @@
-{{/* The bytes in a size, read as kvtier reads it. Takes the value's name and the value. */}}
+{{/* The bytes in a size, read as kvtier reads it, but for a share. Takes the value's name and the value. */}}
 {{- define "kvtier.bytes" -}}
 {{- $name := first . -}}
 {{- $text := include "kvtier.text" (last .) | trim -}}
@@ -6,6 +6,8 @@
 {{- $unit := trimPrefix $number $text | trim -}}
 {{- if has $text (list "" "null") -}}
   {{- fail (printf "%s is not set: give a size, like 50GB" $name) -}}
+{{- else if hasSuffix "%" $text -}}
+  {{- fail (printf "%s is %q, but the chart takes no share, as it works out the pod's memory from its sizes: give one, like 50GB" $name $text) -}}
 {{- else if not (and $number (regexMatch `^(?i)([kmgtp]i?)?b?$` $unit)) -}}
   {{- fail (printf "%s is %q, which is not a size: write a number without a comma and a unit, like 50GB or 0.5TiB" $name $text) -}}
 {{- else if regexMatch `^[A-Z].*b$` $unit -}}
