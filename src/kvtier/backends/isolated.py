@@ -19,12 +19,12 @@ from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn
 
 from kvtier.backends.base import RemoteBackend, RunawayError
+from kvtier.backends.threads import populate_in_background
 from kvtier.core.tiers.ops import ChunkRef, Outcome
-from kvtier.protocol.mapping import map_pool, populate
+from kvtier.protocol.mapping import map_pool
 
 _MAIN = f"import sys, {__name__} as main; main.serve(*map(int, sys.argv[1:]))"
 _CLOSING_SECONDS = 2
-_POPULATE_BYTES = 64 << 20
 
 
 class Isolated(RemoteBackend):
@@ -156,7 +156,7 @@ def serve(control_fd: int, pool_fd: int | None = None) -> NoReturn:
     if pool_fd is not None:
         mapping, address = map_pool(pool_fd, os.fstat(pool_fd).st_size)
         pool = memoryview(mapping)
-        _start(_populate, address, len(pool))
+        populate_in_background(address, len(pool))
         backend.attach(pool_fd, pool)
     try:
         while True:
@@ -179,12 +179,6 @@ def _answer(connection: Connection, backend: RemoteBackend, pool: memoryview) ->
                 connection.send((None, error, backend.state()))
             else:
                 connection.send((result, None, backend.state()))
-
-
-def _populate(address: int, size: int) -> None:
-    """So that no read pays for a first touch. In pieces, as a new thread has to wait for each."""
-    for start in range(0, size, _POPULATE_BYTES):
-        populate(address + start, min(_POPULATE_BYTES, size - start))
 
 
 def _start(work: Callable[..., None], *arguments: Any) -> None:

@@ -16,13 +16,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from kvtier.backends.base import RefusedError, RemoteBackend, RunawayError
 from kvtier.backends.names import KEY_PATTERN, TENANT_PATTERN, entry_name
 from kvtier.backends.record import FORMAT, HEADER_BYTES, header_for, payload_of, verify
-from kvtier.backends.threads import Batcher
+from kvtier.backends.threads import Batcher, populate_in_background
 from kvtier.backends.urls import url_options
 from kvtier.core.tiers.ages import SWEEPS_PER_LIMIT
 from kvtier.core.tiers.ops import ChunkRef, Outcome
@@ -328,7 +329,16 @@ class Mooncake(RemoteBackend):
         for memory in filter(len, (self._headers, self._pool)):
             if client.register_buffer(address_of(memory), len(memory)):
                 raise RunawayError("Mooncake cannot register the pool: raise ulimit -l")
+        if self._lend:
+            populate_in_background(*_largest_allocation())
         return client
+
+
+def _largest_allocation() -> tuple[int, int]:
+    """The lent RAM's address and size. The client tells neither, and leaves it untouched on TCP."""
+    spans = re.findall(rb"(?m)^(\w+)-(\w+) rw-p 0+ 00:00", Path("/proc/self/maps").read_bytes())
+    found = [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in spans]
+    return max(found, key=lambda span: span[1])
 
 
 def _checked(result: int) -> int:

@@ -1,4 +1,4 @@
-"""Spreads calls over threads, and gathers the calls of threads into one."""
+"""Hands work to threads, and gathers the calls of threads into one."""
 
 import queue
 import threading
@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, wait
 from typing import Generic, TypeVar
 
+from kvtier.protocol.mapping import populate
+
+_POPULATE_BYTES = 64 << 20
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -16,6 +19,16 @@ def run_all(threads: Executor, work: Callable[[_Item], object], items: Iterable[
     wait(futures)
     for future in futures:
         future.result()
+
+
+def populate_in_background(address: int, size: int) -> None:
+    """So that no transfer pays for a first touch. In pieces, as a new thread waits for each."""
+
+    def work() -> None:
+        for start in range(0, size, _POPULATE_BYTES):
+            populate(address + start, min(_POPULATE_BYTES, size - start))
+
+    threading.Thread(target=work, daemon=True).start()
 
 
 class Batcher(Generic[_Item, _Result]):
