@@ -72,3 +72,10 @@ def node(store):
         yield lambda *flags, url=store.url: Node(
             stack, Path(folder, str(next(numbers))), "--remote", url, *flags, env=store.env
         )
+
+
+@pytest.fixture
+def lending_node(store, node):
+    """The master would send the next test's writes to it once it is gone, so that ends too."""
+    yield lambda size, **options: node("--remote-lend", size, **options)
+    store.kill()

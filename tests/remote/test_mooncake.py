@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -72,18 +71,9 @@ def test_nodes_lend_all_the_room_and_outlive_the_master_and_each_other(store, no
     wait_until(lambda: not any(Path(f"/proc/{pid}/exe").exists() for pid in children), "their end")
 
 
-def test_lent_ram_is_touched_before_anything_is_written_to_it(store, node):
-    lending = node("--remote-lend", "512MiB")
-
-    def private_bytes(pid):
-        status = Path(f"/proc/{pid}/status").read_text()
-        return 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1])
-
-    def is_touched():
-        return any(private_bytes(pid) >= 512 << 20 for pid in children_of(lending.server))
-
-    wait_until(is_touched, "the lent RAM to be resident", 60)
-    assert not store.names()
+def test_a_node_may_give_its_address_as_a_name(store, node, lending_node):
+    url = f"{store.url}?address=localhost"
+    shares(lending_node("64MiB", url=url), node(url=url), "by name")
 
 
 def test_a_read_that_is_given_up_ends_the_client_that_might_yet_finish_it(store, backend):

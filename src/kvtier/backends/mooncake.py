@@ -31,6 +31,7 @@ from kvtier.errors import UserError
 from kvtier.protocol.mapping import address_of
 
 _OPTIONS = ("prefix", "protocol", "device", "address")
+_NEIGHBOURS_BYTES = 64 << 20  # the kernel lists mappings that touch each other as one
 _ANY_TENANT = f"({TENANT_PATTERN}:)?"
 READ_DEPTH = 32  # so that a whole batch waits while one is read
 _DEFAULT_PORT = 50051
@@ -329,16 +330,17 @@ class Mooncake(RemoteBackend):
         for memory in filter(len, (self._headers, self._pool)):
             if client.register_buffer(address_of(memory), len(memory)):
                 raise RunawayError("Mooncake cannot register the pool: raise ulimit -l")
-        if self._lend:
-            populate_in_background(*_largest_allocation())
+        if self._lend and (lent := lent_range(Path("/proc/self/maps").read_bytes(), self._lend)):
+            populate_in_background(*lent)
         return client
 
 
-def _largest_allocation() -> tuple[int, int]:
+def lent_range(maps: bytes, lend: int) -> tuple[int, int] | None:
     """The lent RAM's address and size. The client tells neither, and leaves it untouched on TCP."""
-    spans = re.findall(rb"(?m)^(\w+)-(\w+) rw-p 0+ 00:00", Path("/proc/self/maps").read_bytes())
+    spans = re.findall(rb"(?m)^(\w+)-(\w+) rw-p 0+ 00:00", maps)
     found = [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in spans]
-    return max(found, key=lambda span: span[1])
+    fitting = [span for span in found if lend <= span[1] <= lend + _NEIGHBOURS_BYTES]
+    return min(fitting, key=lambda span: span[1], default=None)
 
 
 def _checked(result: int) -> int:
