@@ -15,6 +15,7 @@ from kvtier.settings import Settings, Topology, paths, read_settings, set_up
 from kvtier.settings.foreign import default_server
 
 GIB = 2**30
+MOONCAKE = "remote_url: mooncakestore://h:1\nextra_config: "
 YAML = """# café
 chunk_size: 256
 local_cpu: true
@@ -127,6 +128,8 @@ def test_a_file_gives_what_lmcache_would_do(from_file, text, expected, note):
         ("s3://my.kv.s3.us-east-1.amazonaws.com", {"s3_region": "r"}, "s3://my.kv?region=r"),
         ("s3://kv.minio:9000", {"disable_tls": True}, "s3://kv?endpoint=http://minio:9000"),
         ("mooncakestore://h:1/", {"device_name": ""}, "mooncake://h:1"),
+        ("mooncakestore://h:1", {"local_hostname": "10.0.0.2"}, "mooncake://h:1?address=10.0.0.2"),
+        ("mooncakestore://h:1", {"mooncake_local_hostname": "n"}, "mooncake://h:1?address=n"),
         (
             "mooncakestore://h:1/",
             {"master_server_address": "m:2", "protocol": "rdma", "device_name": "a,b"},
@@ -158,6 +161,8 @@ def test_a_shared_directory_needs_only_a_size(from_file):
         ("remote_url: u:sesame@h", "^remote_url in .* is not supported"),
         ("enable_blending: true\ngds_path: /a", "(?s)enable_blending .* prefixes.*\ngds_path"),
         ("remote_url: s3://127.0.0.1:9000/kv", "needs s3://BUCKET.HOST"),
+        (f"{MOONCAKE}{{master_server_address: 'etcd://u:sesame@e:2379'}}", "etcd .* HOST:PORT"),
+        (f"{MOONCAKE}{{local_hostname: 'n:12345'}}", "own ports: drop local_hostname's"),
         ("enable_pd: True", "docs/prefill-decode.md"),
         ("extra_config: {aws_secret_access_key: sesame}", "AWS_SECRET_ACCESS_KEY"),
         ("max_local_cpu_size: 1,5", "max_local_cpu_size in .* without a comma"),

@@ -40,8 +40,7 @@ def remote(kind: str, scheme: str, rest: str, parts: dict[str, Any]) -> str:
     if kind == "s3://":
         return _s3(rest, parts)
     if kind == "mooncake://":
-        address = str(parts.pop("address", rest)).rstrip("/")
-        return f"mooncake://{address}{_options(parts, 'protocol', 'device')}"
+        return _mooncake(rest, parts)
     if "," in rest:
         raise UserError("kvtier shares one directory: keep one")
     return "file:///" + quote(rest.partition("/")[2])  # LMCache does not use the host either
@@ -59,6 +58,20 @@ def _redis(scheme: str, rest: str, parts: dict[str, Any]) -> str:
     is_encrypted = parse_switch(parts.pop("tls", False)) or scheme == "rediss"
     start = ("valkey" if scheme == "valkey" else "redis") + ("s" if is_encrypted else "")
     return f"{start}://{login and f'{login}@'}{address}{_options(parts, 'prefix')}"
+
+
+def _mooncake(rest: str, parts: dict[str, Any]) -> str:
+    master = str(parts.pop("address", rest)).rstrip("/")
+    if "://" in master:
+        raise UserError(
+            "kvtier does not find Mooncake's master through etcd or the like: "
+            "give master_server_address as HOST:PORT"
+        )
+    if "node" in parts:
+        parts["address"] = str(parts.pop("node")).strip()
+        if re.fullmatch(r"([^:]*|\[.*\]):[0-9]+", parts["address"]):
+            raise UserError("kvtier's clients choose their own ports: drop local_hostname's")
+    return f"mooncake://{master}{_options(parts, 'protocol', 'device', 'address')}"
 
 
 def _s3(rest: str, parts: dict[str, Any]) -> str:

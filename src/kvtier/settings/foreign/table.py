@@ -113,6 +113,7 @@ STORE_KEYS = Table(
         "device_name rdma_devices mooncake_device_name mooncake_rdma_devices": Becomes(
             "remote.device"
         ),
+        "local_hostname mooncake_local_hostname": Becomes("remote.node"),
         "global_segment_size mooncake_global_segment_size": Becomes("remote_lend", "bytes", "rank"),
         "store_config": Holds("keys", OBJECT_STORE),
         "serde": Holds("keys", SERDES),
