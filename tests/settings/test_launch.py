@@ -184,3 +184,21 @@ def test_what_was_understood_has_each_source_and_no_secret(monkeypatch):
         "same  kvtier run --ram 2GiB --remote 'redis://USER:PASSWORD@h:1?password=SECRET' "
         "--http-token TOKEN -- vllm serve m --api-key '(set)'",
     ]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("name", ["LMCACHE_CONFIG_FILE", "DYN_KVBM_CPU_CACHE_GB", "KVTIER_DISK"])
+def test_a_setting_inside_the_command_is_not_passed_over_in_silence(engine, name):
+    (note,) = launch("", start=f"env CUDA_VISIBLE_DEVICES=0 {name}=1 {engine} serve m").set_up.notes
+    assert note == f"{name} is set inside the command, so no server sees it: set it before `kvtier`"
+
+
+def test_a_cache_beside_ours_may_have_its_variables_inside_the_command():
+    planned = launch(config("LMCacheConnectorV1"), start="env LMCACHE_CHUNK_SIZE=1 vllm serve m")
+    (note,) = planned.set_up.notes
+    assert "runs beside kvtier" in note
+
+
+def test_lmcaches_server_is_not_taken_for_an_engine():
+    with pytest.raises(UserError, match="straight after `kvtier server`"):
+        launch("--l1-size-gb 2", start="/venv/bin/lmcache server")

@@ -15,7 +15,8 @@ def doctor(
     """Show the set-up as kvtier understands it, and check this machine for it.
 
     With a vLLM or SGLang command, also check that its model is served, and count the tokens that
-    the tiers hold. No weights are loaded. Exit with status 1 if a check fails.
+    the tiers hold. No weights are loaded. Exit with status 1 if a check fails. It also takes
+    the flags of `lmcache server`.
     """
     from kvtier.tools.doctor import examine, understood
 

@@ -1,10 +1,12 @@
 """What `kvtier run` makes of its flags and an engine's command."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvtier.engine.autostart import with_default_server
+from kvtier.errors import UserError
 from kvtier.settings import SetUp, set_up
 from kvtier.settings.foreign import places
 from kvtier.tools import sglang_command, vllm_command
@@ -21,10 +23,16 @@ class Launch(NamedTuple):
 
 def plan_launch(flags: Mapping[str, Any], command: Sequence[str]) -> Launch:
     """The connector will go by its keys, so the server that is started for it must too."""
+    if [os.path.basename(word) for word in command[:2]] == ["lmcache", "server"]:
+        raise UserError(
+            "kvtier takes the place of `lmcache server`: put its flags straight after "
+            "`kvtier server`, or after `kvtier doctor` to check them"
+        )
     if sglang_command.starts_sglang(command):
         arguments = sglang_command.wired(command)
         keys, topology = sglang_command.settings_in(arguments), sglang_command.topology_of(command)
         found = _joining(set_up(flags, keys, topology=topology))
+        found.notes.extend(_unseen_variables(command))
         return Launch(found, arguments, places.without_foreign(os.environ), list(command))
     arguments = vllm_command.wired(command)
     keys, topology = vllm_command.settings_in(arguments), vllm_command.topology_of(command)
@@ -35,10 +43,19 @@ def plan_launch(flags: Mapping[str, Any], command: Sequence[str]) -> Launch:
             f"{name} runs beside kvtier, with tiers of its own. To have kvtier take its place and "
             "its settings, name KVTierConnector instead"
         )
+    found.notes.extend(_unseen_variables(command, others))
     ours = {key: value for key, value in keys.items() if not places.is_foreign_key(key, value)}
     environ = dict(os.environ) if others else places.without_foreign(os.environ)
     native = vllm_command.unwired(arguments)
     return Launch(found, vllm_command.with_settings(arguments, ours), environ, native)
+
+
+def _unseen_variables(command: Sequence[str], others: Sequence[str] = ()) -> Iterator[str]:
+    """Those that the command sets for itself, as with `env`."""
+    inside = {word.partition("=")[0]: "" for word in command if re.match(r"\w+=", word)}
+    for name in places.environ_beside(others, inside):
+        if name.startswith("KVTIER_") or name not in places.without_foreign(inside):
+            yield f"{name} is set inside the command, so no server sees it: set it before `kvtier`"
 
 
 def _joining(found: SetUp) -> SetUp:
