@@ -17,13 +17,14 @@ from kvtier.tools.harness.server import CacheServer
 from kvtier.tools.harness.stand_in import StandIn, hashes_of
 from tests.support import needs
 from tests.support.forking import fork
+from tests.support.freezing import freeze
 
 FILE_BYTES = 20480  # a stand-in's chunk with its header
 
 
 @contextmanager
 def frozen(server):
-    os.kill(server.pid, signal.SIGSTOP)
+    freeze(server)
     try:
         yield
     finally:

@@ -24,6 +24,7 @@ from obstore.store import S3Store
 
 from kvtier.tools.harness.processes import HOST, Process, free_port, wait_until
 from tests.support import needs
+from tests.support.freezing import freeze
 from tests.support.needs import program
 from tests.support.network import Network
 
@@ -58,7 +59,7 @@ class Store:
 
     def freeze(self):
         for process in self.processes:
-            os.kill(process.pid, signal.SIGSTOP)
+            freeze(process)
 
     def thaw(self):
         for process in self.processes:
