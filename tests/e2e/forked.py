@@ -8,6 +8,7 @@ suite must stay plain ones: see docs/contributing.md.
 import multiprocessing
 import os
 import sys
+import threading
 from multiprocessing import forkserver
 from unittest import mock
 
@@ -19,11 +20,21 @@ PRELOADED = ["vllm.entrypoints.cli.serve", "vllm.v1.worker.cpu_worker"]
 PRELOADED += ["vllm.entrypoints.serve.profile.api_router", "vllm.v1.engine.async_llm"]
 # Nothing of kvtier: with numba imported, a worker of vLLM fails in its search for kernels.
 _CONTEXT = multiprocessing.get_context("forkserver")
+# The first start changes os.environ for a moment, and every start reads it.
+_STARTING = threading.Lock()
 
 
 class ForkedEngine(Engine):
+    _has_parent = False
+
+    def start(self):
+        with _STARTING:
+            return super().start()
+
     def _spawn(self, variables):
-        _start_forkserver(variables)
+        if not ForkedEngine._has_parent:
+            _start_forkserver(variables)
+            ForkedEngine._has_parent = True
         child = _Child(target=_serve, args=(self.command, variables, self.log, network.current()))
         child.start()
         wait_until(child.has_session, "the engine to have a session of its own")
