@@ -65,7 +65,8 @@ def with_packages(folder: Path) -> dict[str, str]:
             archive.extractall(folder)
     paths = [str(ROOT / "src"), str(folder), os.environ.get("PYTHONPATH", "")]
     # The user's settings may name a production server's disk or remote.
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("KVTIER_", "DYN_KVBM_"))}
+    settings = ("KVTIER_", "DYN_KVBM_", "LMCACHE_")
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(settings)}
     environment = kept | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     imports = [sys.executable, "-c", "import pytest, kvtier.cli, kvtier.server.main"]
     check = subprocess.run(imports, env=environment, capture_output=True, text=True)

@@ -9,6 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from kvtier.tools.harness.processes import _SETTINGS  # noqa: E402
 from tests.support.servers import lab  # noqa: E402, F401
 
 gc.set_threshold(50_000)  # with torch and vLLM loaded, the default costs a fifth of the time
@@ -32,6 +33,14 @@ SLOW_FILES = (
     "test_machines.py",
     "test_deepseek_v4.py",
 )
+
+
+def _unset_settings():
+    return {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_SETTINGS)}
+
+
+def pytest_configure():
+    _unset_settings()  # the user's own may name a production server's socket, disk or remote
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -75,6 +84,14 @@ def release(tmp_path_factory):
     from tests.support.installs import Release
 
     return Release(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(autouse=True)
+def no_setting_was_left():
+    """Or other tests would fail for it, and only if the same worker ran them."""
+    yield
+    left = _unset_settings()
+    assert not left, f"this test left {left} in os.environ"
 
 
 @pytest.fixture(autouse=True)

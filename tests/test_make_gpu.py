@@ -12,6 +12,7 @@ import pytest
 
 from kvtier.tools.bench.gpu.targets import judge
 from kvtier.tools.bench.results import Figure
+from kvtier.tools.harness.processes import _SETTINGS
 from tests.support.servers import until
 
 ROOT = Path(__file__).parent.parent
@@ -41,6 +42,12 @@ def test_it_runs_without_vllm_and_says_that_no_gpu_was_tested(tmp_path):
     assert [step["outcome"] for step in result["steps"]] == ["passed"] * 4
     assert any("logits" in line and "PASSED" in line for line in result["steps"][1]["output"])
     assert len(result["figures"]) == 16 and len(result["choices"]) == 3
+
+
+def test_no_setting_of_the_host_reaches_a_step(tmp_path, monkeypatch):
+    for prefix in _SETTINGS:
+        monkeypatch.setenv(f"{prefix}DISK", "/mnt/production")
+    assert "/mnt/production" not in SCRIPT["with_packages"](tmp_path).values()
 
 
 @pytest.mark.parametrize(
