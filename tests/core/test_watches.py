@@ -6,7 +6,7 @@ import pytest
 
 from kvtier.core.requests import watches
 from kvtier.core.tiers.ops import Write
-from kvtier.protocol import EXPECTED, IN_RAM, IN_REMOTE, ON_DISK, Watch
+from kvtier.protocol import EXPECTED, IN_RAM, IN_REMOTE, ON_DISK, Located, Watch
 from tests.support.engines import CHUNK, FULL, WINDOW, Engine
 from tests.support.world import World
 
@@ -60,6 +60,23 @@ def test_a_question_that_overtakes_a_store_does_not_lose_its_chunks():
     jobs[1].end()
     world.run()
     assert engine.places_of("a") + engine.places_of("b") == [IN_RAM, 0]
+
+
+def test_a_chunk_that_was_expected_is_told_of_before_the_next_one():
+    """A router drops a block whose parent it has not heard of."""
+    world, news = World(disks=0), []
+    engine = Engine(world)
+    (job,) = engine.ask("ab").store()
+    job.paused = True
+    first, second = engine.prefix_hashes("ab")
+    engine.tell(Watch(0, [first]))
+    world.receivers[engine.peer] = news.append
+    job.paused = False
+    job.work()
+    world.post(engine.peer, Watch(1, [second]))  # the server reads both in one turn
+    world.run()
+    told = [(each.prefix_hashes, each.places) for each in news if isinstance(each, Located)]
+    assert told == [([first], bytes([IN_RAM])), ([second], bytes([IN_RAM]))]
 
 
 def test_a_disk_that_stops_answering_has_nothing_until_it_is_back():

@@ -57,6 +57,7 @@ class Watches(IndexListener):
         watcher = self._watchers.setdefault(engine, _Watcher(engine.id, peer, shape.full))
         watcher.shards = shape.full
         self._storage.index.observer = self
+        self._tell_moves(watcher, now)  # first, as a router drops a chunk whose parent it lacks
         found = bytes(self._places(watcher, each, now) for each in prefix_hashes)
         for prefix_hash, places in zip(prefix_hashes, found, strict=True):
             watcher.told.pop(prefix_hash, None)
