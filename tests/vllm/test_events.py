@@ -42,9 +42,12 @@ class Subscriber:
         published = (event for step in self.steps for event in step)
         return [event for event in published if isinstance(event, kind) and event.medium == medium]
 
+    def wait_until(self, condition):
+        """An idle engine publishes nothing, and it may be idle before the server has its store."""
+        self.rig.run_until(lambda: self.rig.ask([1], cold=False) and condition())
+
     def wait_for(self, **chunks):
-        """An idle engine publishes nothing."""
-        self.rig.run_until(lambda: self.rig.ask([1], cold=False) and self.chunks == chunks)
+        self.wait_until(lambda: self.chunks == chunks)
 
 
 def blocks_in(published):
@@ -80,11 +83,10 @@ def test_blocks_are_described_as_vllm_describes_them(engine, model, tmp_path, ki
     for arguments, first_keys in (({}, None), (everything, ["adapter", "salt"])):
         subscriber = Subscriber(rig)
         rig.ask(prompt(600), cold=False, **arguments)
+        subscriber.wait_for(CPU=2, DISK=2)
         ours, its = (blocks_in(subscriber.of(BlockStored, each)) for each in ("CPU", "GPU"))
         assert list(ours.items()) == list(its.items())[:8]
         assert next(iter(ours.values()))["extra_keys"] == first_keys
-        rig.run_until(lambda: rig.ask([1], cold=False) and "DISK" in subscriber.chunks)  # noqa: B023
-        subscriber.wait_for(CPU=2, DISK=2)
         assert blocks_in(subscriber.of(BlockStored, "DISK")) == ours
 
 
@@ -97,13 +99,15 @@ def test_the_blocks_are_those_of_full_attention(engine, model_shape):
     subscriber = Subscriber(rig := engine(**model_shape | ON))
     rig.ask(prompt(513))
     its = [e for e in subscriber.of(BlockStored, "GPU") if "attention" in e.kv_cache_spec_kind]
-    assert blocks_in(subscriber.of(BlockStored, "CPU")) == blocks_in(its) != {}
+    assert its
+    subscriber.wait_until(lambda: blocks_in(subscriber.of(BlockStored, "CPU")) == blocks_in(its))
 
 
 def test_an_output_is_announced_and_an_opt_out_is_not(engine):
     subscriber = Subscriber(rig := engine(**ON))
     rig.ask(prompt(600), params={"kvtier": {"store": False}})
     answer = rig.ask(prompt(500), 20)
+    subscriber.wait_for(CPU=2, DISK=2)
     tokens = [token for event in subscriber.of(BlockStored, "CPU") for token in event.token_ids]
     assert tokens == (answer.prompt + answer.tokens)[:512]
 
@@ -114,6 +118,7 @@ def test_a_busy_prefix_is_repeated_only_now_and_then(engine, monkeypatch):
     for _ in range(5):
         rig.add(tokens)
     rig.ask(tokens, cold=False)
+    subscriber.wait_for(CPU=2, DISK=2)
     assert len(subscriber.of(BlockStored, "CPU")) == 2
     monkeypatch.setattr(events, "_REPEAT_SECONDS", 0)
     assert rig.ask(tokens, cold=False).sources == {"device": 576, "computed": 24}
@@ -152,6 +157,7 @@ def test_all_is_withdrawn_with_the_server_and_comes_back_with_use(engine, own_se
 def test_a_paused_engine_does_not_step_for_events(engine):
     subscriber = Subscriber(rig := engine(**ON))
     rig.ask(prompt(600))
+    subscriber.wait_for(CPU=2, DISK=2)
     rig.core.pause_scheduler(mode="keep", clear_cache=True)
     assert subscriber.chunks and not rig.scheduler.has_requests()
     rig.core.resume_scheduler()
@@ -175,14 +181,18 @@ def test_what_is_to_be_written_back_stays_announced(engine, diskless):  # noqa: 
     subscriber, rig.rereads = Subscriber(rig), False
     for _ in range(12):
         rig.ask(prompt(2049), cold=False, cache_salt="salt")
-    assert subscriber.chunks == {"CPU": 96} and not subscriber.of(BlockRemoved, "CPU")
+    subscriber.wait_for(CPU=96)
+    assert not subscriber.of(BlockRemoved, "CPU")
     assert server.status()["tiers"]["ram"]["chunks"] <= DEVICE_CHUNKS
     server.post("/clear", {"tenant": "salt"})
     subscriber.wait_for()
 
 
-def test_with_events_off_or_no_full_attention_the_server_is_asked_nothing(engine, monkeypatch):
+def test_with_events_off_or_no_full_attention_the_server_is_asked_nothing(
+    engine, server, monkeypatch
+):
     monkeypatch.delattr(events.Events, "used")
     for rig in (engine(), engine("sliding", **ON)):
-        tokens = prompt(600)
-        assert [rig.ask(tokens).cached for _ in range(2)] == [0, 512]
+        assert rig.ask(tokens := prompt(600)).cached == 0
+        server.wait_until_idle()
+        assert rig.ask(tokens).cached == 512

@@ -95,6 +95,7 @@ def test_a_use_tells_both_what_they_never_heard_or_forgot(stack, model, tmp_path
     server, tokens = stack.enter_context(started_server()), prompt(513)
     with running(model, server.connector(), kind, max_model_len=1024) as another:
         another.ask(tokens)
+        server.wait_until_idle()
     engine = Followed(stack, server, model, tmp_path, kind=kind)
     assert engine.ask(tokens).cached == 512
     engine.both_see(tokens, IN_RAM)

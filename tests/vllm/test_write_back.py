@@ -18,6 +18,7 @@ def diskless(engine, server):
     probe = engine()
     server.wait_for_engines()
     probe.ask(prompt(257))
+    server.wait_until_idle()
     ram = DEVICE_CHUNKS * server.status()["tiers"]["ram"]["used_bytes"]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
