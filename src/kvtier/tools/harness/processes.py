@@ -28,9 +28,9 @@ from kvtier.tools.harness.metrics import Metrics
 
 HOST = "127.0.0.1"
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# Below those that the kernel hands out, and from a random one on, so that no other process is
-# likely to take a port in the meantime.
-_PORTS = range(10_000, 29_000)
+# Above those that Mooncake picks from, below the kernel's, and from a random one on, so that no
+# other process is likely to take a port in the meantime.
+_PORTS = range(17_001, 29_000)
 _ports = chain(_PORTS[(_first := random.randrange(len(_PORTS))) :], _PORTS[:_first])
 _TRACKER_SECONDS = 30
 _SETTINGS = (ENV_PREFIX, "DYN_KVBM_", "LMCACHE_")  # the variables that kvtier reads
