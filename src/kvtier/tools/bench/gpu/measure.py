@@ -42,7 +42,7 @@ class Scale(NamedTuple):
 
 
 FULL = Scale(2 << 30, 5, 2048, 16, 2048, 0.5, 4 << 30)
-REHEARSAL = Scale(512 << 20, 3, 256, 2, 128, 0.3, 256 << 20)
+REHEARSAL = Scale(128 << 20, 3, 256, 2, 128, 0.1, 256 << 20)
 
 
 class Traffic:
