@@ -61,11 +61,10 @@ def test_models_whose_layers_differ_only_in_their_windows_both_hit_on_disk(engin
 
 
 @pytest.mark.parametrize("name", ENGINES)
-@pytest.mark.parametrize("lengths", [(2, 1100), (1024, 1025)])
-def test_a_decoder_computes_one_token_of_a_handed_off_prompt(engine, name, lengths):
+def test_a_decoder_computes_one_token_of_a_handed_off_prompt(engine, name):
     prefiller = engine(role="kv_producer", **ENGINES[name])
     decoder = engine(role="kv_consumer", **ENGINES[name])
-    for tokens in map(prompt, lengths):
+    for tokens in map(prompt, (2, 1024, 1025, 1100)):
         for cold in (True, False):  # a prefiller must also hand over what its device had
             params = prefiller.ask(tokens, params={"do_remote_decode": True}, cold=cold).params
             answer = decoder.ask(tokens, 3, params=params)
