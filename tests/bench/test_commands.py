@@ -13,7 +13,9 @@ from typer.testing import CliRunner
 
 from kvtier.cli.bench import app
 from kvtier.errors import UserError
+from kvtier.tools.bench.paced import PacedEngine
 from kvtier.tools.bench.results import FAILED, load
+from tests.e2e.forked import ForkedEngine
 
 SMALL = "multi-round --num-users 3 --qps 30 --time 1 --warmup 0 --user-history-prompt 50"
 
@@ -136,8 +138,15 @@ def test_bad_settings_are_explained(tmp_path, command, advice):
     assert advice in str(error)
 
 
+@pytest.fixture
+def forked_engines(monkeypatch):
+    """test_replay.py starts the paced engine as a user does."""
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # their parent also serves tests/e2e
+    monkeypatch.setattr(PacedEngine, "_spawn", ForkedEngine._spawn)
+
+
 @pytest.mark.e2e
-def test_multi_round_on_two_nodes_reuses_what_the_device_cannot_hold(tmp_path):
+def test_multi_round_on_two_nodes_reuses_what_the_device_cannot_hold(tmp_path, forked_engines):
     outcome = bench(
         "fleet --systems kvtier --num-users 7 --qps 7 --time 8 --warmup 0 --answer-len 8 "
         "--user-history-prompt 4000 --bytes-per-token 2048 --device 25MB --ram 200MB "
@@ -151,7 +160,7 @@ def test_multi_round_on_two_nodes_reuses_what_the_device_cannot_hold(tmp_path):
 
 
 @pytest.mark.e2e
-def test_fan_out_reads_and_loads_its_prefix_once(tmp_path):
+def test_fan_out_reads_and_loads_its_prefix_once(tmp_path, forked_engines):
     outcome = bench(
         "fan-out --systems kvtier --branches 4 --repeats 1 --prompt-tokens 8192 --answer-len 2 "
         "--branch-tokens 300 --prefill-speed 4000 --bytes-per-token 2048 --device 25MB "
