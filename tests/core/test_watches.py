@@ -62,21 +62,52 @@ def test_a_question_that_overtakes_a_store_does_not_lose_its_chunks():
     assert engine.places_of("a") + engine.places_of("b") == [IN_RAM, 0]
 
 
-def test_a_chunk_that_was_expected_is_told_of_before_the_next_one():
+def listen(engine):
+    """The engine's news from now on, in order."""
+    news, receive = [], engine.world.receivers[engine.peer]
+
+    def record(message):
+        if isinstance(message, Located):
+            news.extend(zip(message.prefix_hashes, message.places, strict=True))
+        receive(message)
+
+    engine.world.receivers[engine.peer] = record
+    return news
+
+
+@pytest.mark.parametrize("per_slice", [1, 256])
+def test_chunks_that_were_expected_are_told_of_before_the_next_one(monkeypatch, per_slice):
     """A router drops a block whose parent it has not heard of."""
-    world, news = World(disks=0), []
+    monkeypatch.setattr(watches, "_POSITIONS_PER_SLICE", per_slice)
+    world = World(pages=64, disks=0)  # large enough to grant the store all its slots at once
     engine = Engine(world)
-    (job,) = engine.ask("ab").store()
+    (job,) = engine.ask("abcde").store()
     job.paused = True
-    first, second = engine.prefix_hashes("ab")
-    engine.tell(Watch(0, [first]))
-    world.receivers[engine.peer] = news.append
+    chain = engine.prefix_hashes("abcde")
+    engine.tell(Watch(0, chain[:-1]))
+    news = listen(engine)
     job.paused = False
     job.work()
-    world.post(engine.peer, Watch(1, [second]))  # the server reads both in one turn
+    world.post(engine.peer, Watch(1, chain[-1:]))  # the server reads both in one turn
     world.run()
-    told = [(each.prefix_hashes, each.places) for each in news if isinstance(each, Located)]
-    assert told == [([first], bytes([IN_RAM])), ([second], bytes([IN_RAM]))]
+    assert news == [(each, IN_RAM) for each in chain]
+
+
+@pytest.mark.parametrize("per_slice", [1, 256])
+def test_a_disk_that_is_back_has_its_chunks_told_of_parents_first(monkeypatch, per_slice):
+    monkeypatch.setattr(watches, "_POSITIONS_PER_SLICE", per_slice)
+    world = World()
+    engine = watched(watched(Engine(world), "abcd"), "efghijkl")
+    engine.watch("ab")  # now the latest that it has asked about
+    world.clear("ram")
+    world.hangs = lambda op: True
+    request = engine.ask("efghijkl")
+    world.run(30, tick=1)
+    request.close()
+    news, chain = listen(engine), engine.prefix_hashes("abcd")
+    world.hangs = lambda op: False
+    world.run(60, tick=1)
+    assert [each for each in news if each[0] in chain] == [(each, ON_DISK) for each in chain]
 
 
 def test_a_disk_that_stops_answering_has_nothing_until_it_is_back():

@@ -49,7 +49,7 @@ def started_server(*flags):
 
 @pytest.fixture(autouse=True)
 def brief_self_tests(monkeypatch):
-    """Hundreds of shards start here. Each still proves its copies, but on fewer pages."""
+    """Hundreds of shards start here. Each still proves its copies, on fewer bytes and pages."""
     monkeypatch.setattr(selftest, "_TRIAL_BYTES", 1 << 20)
     monkeypatch.setattr(selftest, "MAX_BATCH_PAGES", 16)
     monkeypatch.setattr(trials, "_TIMED_RUNS", 1)

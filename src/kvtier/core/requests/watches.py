@@ -1,7 +1,7 @@
 """Tells the engines that publish KV events where the chunks that they ask about are, and go."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kvtier.core.chores import Chore, Chores
@@ -57,7 +57,9 @@ class Watches(IndexListener):
         watcher = self._watchers.setdefault(engine, _Watcher(engine.id, peer, shape.full))
         watcher.shards = shape.full
         self._storage.index.observer = self
-        self._tell_moves(watcher, now)  # first, as a router drops a chunk whose parent it lacks
+        asked = set(prefix_hashes)
+        parents = filter(None, map(self._parent_of, prefix_hashes))
+        self._tell_moves(watcher, (each for each in parents if each not in asked), now)
         found = bytes(self._places(watcher, each, now) for each in prefix_hashes)
         for prefix_hash, places in zip(prefix_hashes, found, strict=True):
             watcher.told.pop(prefix_hash, None)
@@ -101,7 +103,9 @@ class Watches(IndexListener):
                 watcher.all_due = False
                 self._chores.add(self._note_each(watcher))
             if watcher.due:
-                self._tell_moves(watcher, now)
+                count = min(len(watcher.due), _POSITIONS_PER_SLICE // len(self._watchers) + 1)
+                due = [watcher.due.popitem(last=False)[0] for _ in range(count)]
+                self._tell_moves(watcher, due, now)
                 more |= bool(watcher.due)
         return more
 
@@ -122,19 +126,32 @@ class Watches(IndexListener):
         for watcher in self._watchers.values():
             watcher.all_due = True
 
-    def _tell_moves(self, watcher: _Watcher, now: float) -> None:
-        moved = {}
-        for _ in range(min(len(watcher.due), _POSITIONS_PER_SLICE // len(self._watchers) + 1)):
-            prefix_hash, _ = watcher.due.popitem(last=False)
-            if prefix_hash not in watcher.told:
-                continue
-            places = self._places(watcher, prefix_hash, now)
-            if places != watcher.told[prefix_hash]:
-                moved[prefix_hash] = watcher.told[prefix_hash] = places
-            if not places:
-                del watcher.told[prefix_hash]
+    def _tell_moves(self, watcher: _Watcher, prefix_hashes: Iterable[bytes], now: float) -> None:
+        moved: dict[bytes, int] = {}
+        for prefix_hash in prefix_hashes:
+            moved.update(reversed(self._take_moves(watcher, prefix_hash, now)))
         if moved:
             self._effects.send(watcher.peer, Located(list(moved), bytes(moved.values())))
+
+    def _take_moves(
+        self, watcher: _Watcher, prefix_hash: bytes | None, now: float
+    ) -> list[tuple[bytes, int]]:
+        """A chunk's move, then those of its ancestors that a router has to hear of before it."""
+        moves = []
+        while prefix_hash is not None and prefix_hash in watcher.told:
+            earlier, places = watcher.told[prefix_hash], self._places(watcher, prefix_hash, now)
+            if places != earlier:
+                moves.append((prefix_hash, places))
+                watcher.told[prefix_hash] = places
+            if not places:
+                del watcher.told[prefix_hash]
+            # A router drops a chunk that comes to a tier where it does not know the parent.
+            prefix_hash = self._parent_of(prefix_hash) if places & ~earlier else None
+        return moves
+
+    def _parent_of(self, prefix_hash: bytes) -> bytes | None:
+        entry = self._storage.index.get(prefix_hash)
+        return entry.parent.prefix_hash if entry and entry.parent else None
 
     def _places(self, watcher: _Watcher, prefix_hash: bytes, now: float) -> int:
         storage, places = self._storage, 0
